@@ -1,0 +1,6 @@
+"""Capture PyTorch models as graphs of canonical, all-keyword ops."""
+
+from acc import acc_normalizer, acc_ops, acc_tracer, acc_utils, errors
+
+__all__ = ["acc_normalizer", "acc_ops", "acc_tracer", "acc_utils", "errors"]
+__version__ = "0.1.0"

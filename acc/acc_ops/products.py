@@ -1,0 +1,82 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acc.acc_ops._arguments import HALF
+from acc.registry import acc_op, maps
+
+
+@acc_op("linear")
+def linear(*, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(input, weight, bias)
+
+
+@acc_op("matmul", "linalg.matmul", "Tensor.__matmul__")
+def matmul(*, input: Tensor, other: Tensor) -> Tensor:
+    return torch.matmul(input, other)
+
+
+@maps("mm")
+def _mm(input: Tensor, mat2: Tensor) -> Any:
+    return matmul(input=input, other=mat2) if input.dim() == mat2.dim() == 2 else NotImplemented
+
+
+@maps("bmm")
+def _bmm(input: Tensor, mat2: Tensor) -> Any:
+    return matmul(input=input, other=mat2) if input.dim() == mat2.dim() == 3 else NotImplemented
+
+
+@maps("outer")
+def _outer(input: Tensor, vec2: Tensor) -> Any:
+    return input[:, None] * vec2 if input.dim() == vec2.dim() == 1 else NotImplemented
+
+
+@maps("addmm")
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _scaled_product(2, input, mat1, mat2, beta, alpha)
+
+
+@maps("baddbmm")
+def _baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
+    return _scaled_product(3, input, batch1, batch2, beta, alpha)
+
+
+def _scaled_product(rank: int, input: Tensor, a: Tensor, b: Tensor, beta: Any, alpha: Any) -> Any:
+    """`alpha * a @ b + beta * input`, where a zero factor drops its term, NaN and all."""
+    if not (a.dim() == b.dim() == rank >= input.dim() and a.is_floating_point()) or alpha == 0:
+        return NotImplemented
+    dtype = a.dtype
+    if torch.is_autocast_enabled(a.device.type) or not input.dtype == dtype == b.dtype:
+        return NotImplemented
+    if dtype in HALF:  # torch rounds once, at the end
+        if rank == 2 and input.dim() == 1 and alpha == beta == 1:
+            return linear(input=a, weight=b.t(), bias=input)
+        return _scaled_product(rank, input.float(), a.float(), b.float(), beta, alpha).to(dtype)
+    product = matmul(input=a, other=b)
+    if alpha != 1:
+        product = product * alpha
+    if beta == 0:
+        return product
+    return product + (input if beta == 1 else input * beta)
+
+
+@acc_op()
+def einsum(*, equation: str, operands: Sequence[Tensor]) -> Tensor:
+    return torch.einsum(equation, *operands)
+
+
+@maps("torch.einsum")
+def _einsum(equation: Any, *operands: Any) -> Any:
+    if not isinstance(equation, str):
+        return NotImplemented
+    tensors = operands[0] if isinstance(operands[0], tuple | list) else operands
+    return einsum(equation=equation.replace(" ", ""), operands=list(tensors))

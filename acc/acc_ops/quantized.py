@@ -1,0 +1,231 @@
+"""Quantized ops. `acc_out_ty` carries the result's dtype, scale and zero point.
+
+Scales and zero points that a module holds are constants of the graph. Nothing here touches
+torch's deprecated quantization until a quantized op runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.passes.shape_prop import TensorMetadata
+
+from acc.acc_ops._arguments import Ints
+from acc.acc_utils import build_raw_tensor_meta
+from acc.registry import acc_op, maps, maps_module, named, recording
+
+_Op = Callable[..., Tensor]
+
+
+def _out_type(scale: Any, zero_point: Any, dtype: torch.dtype | None = None) -> TensorMetadata:
+    with recording().paused():
+        qparams = {"scale": float(scale), "zero_point": int(zero_point)}
+    return build_raw_tensor_meta(dtype=dtype, qparams=qparams)
+
+
+def _scale_and_zero(acc_out_ty: TensorMetadata) -> tuple[Any, Any]:
+    return acc_out_ty.qparams["scale"], acc_out_ty.qparams["zero_point"]
+
+
+@acc_op()
+def quantize_per_tensor(*, input: Tensor, acc_out_ty: TensorMetadata) -> Tensor:
+    return torch.quantize_per_tensor(input, *_scale_and_zero(acc_out_ty), acc_out_ty.dtype)
+
+
+@maps("torch.quantize_per_tensor")
+def _quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(input, Tensor):
+        return NotImplemented
+    qparams = {"scale": scale, "zero_point": zero_point}
+    out_type = build_raw_tensor_meta(dtype=dtype, qparams=qparams)
+    return quantize_per_tensor(input=input, acc_out_ty=out_type)
+
+
+@maps_module("torch.ao.nn.quantized.modules.Quantize")
+def _quantize_module(module: Any, X: Tensor) -> Tensor:  # noqa: N803
+    out_type = _out_type(module.scale, module.zero_point, module.dtype)
+    return quantize_per_tensor(input=X, acc_out_ty=out_type)
+
+
+@acc_op()
+def quantize_per_channel(*, input: Tensor, acc_out_ty: TensorMetadata) -> Tensor:
+    scales, zero_points = _scale_and_zero(acc_out_ty)
+    if not isinstance(scales, Tensor):
+        scales = torch.tensor(scales, dtype=torch.float64)
+    axis = acc_out_ty.qparams["axis"]
+    zero_points = torch.as_tensor(zero_points)
+    return torch.quantize_per_channel(input, scales, zero_points, axis, acc_out_ty.dtype)
+
+
+@maps("torch.quantize_per_channel")
+def _quantize_per_channel(
+    input: Tensor, scales: Tensor, zero_points: Tensor, axis: int, dtype: torch.dtype
+) -> Tensor:
+    qparams = {"scale": scales, "zero_point": zero_points, "axis": axis}
+    out_type = build_raw_tensor_meta(dtype=dtype, qparams=qparams)
+    return quantize_per_channel(input=input, acc_out_ty=out_type)
+
+
+@acc_op("dequantize")
+def dequantize(*, input: Tensor) -> Tensor:
+    return torch.dequantize(input)
+
+
+@acc_op()
+def rescale_quantize_per_tensor(*, input: Tensor, acc_out_ty: TensorMetadata) -> Tensor:
+    return quantize_per_tensor(input=input.dequantize(), acc_out_ty=acc_out_ty)
+
+
+@acc_op()
+def rescale_quantize_per_channel(*, input: Tensor, acc_out_ty: TensorMetadata) -> Tensor:
+    return quantize_per_channel(input=input.dequantize(), acc_out_ty=acc_out_ty)
+
+
+def _map_with_relu(name: str, mapper: Callable[..., Any]) -> None:
+    def then_relu(*args: Any, **kwargs: Any) -> Any:
+        result = mapper(*args, **kwargs)
+        return result if result is NotImplemented else result.relu()
+
+    maps(f"quantized.{name}")(mapper)
+    maps(f"quantized.{name}_relu")(then_relu)
+
+
+def _arithmetic(name: str) -> _Op:
+    def run(*, input: Tensor, other: Tensor, acc_out_ty: TensorMetadata) -> Tensor:
+        return getattr(torch.ops.quantized, name)(input, other, *_scale_and_zero(acc_out_ty))
+
+    op = acc_op()(named(f"quantized_{name}", run))
+
+    def mapper(qa: Any, qb: Any, scale: Any = None, zero_point: Any = None) -> Any:
+        if zero_point is None:  # the overloads for scalars and for `out`
+            return NotImplemented
+        return op(input=qa, other=qb, acc_out_ty=_out_type(scale, zero_point))
+
+    _map_with_relu(name, mapper)
+    return op
+
+
+quantized_add = _arithmetic("add")
+quantized_mul = _arithmetic("mul")
+
+
+def _unpacked(unpack: Callable[[], Any]) -> dict[str, Any]:
+    """The weight and bias inside a packed object, named after the module that holds it."""
+    with recording().paused():
+        tensors = dict(zip(("weight", "bias"), unpack(), strict=True))
+    for role, tensor in tensors.items():
+        if tensor is not None:
+            recording().name_constant(tensor, role)
+    return tensors
+
+
+@acc_op()
+def quantized_linear(
+    *, input: Tensor, weight: Tensor, bias: Tensor | None, acc_out_ty: TensorMetadata
+) -> Tensor:
+    packed = torch.ops.quantized.linear_prepack(weight, bias)
+    return torch.ops.quantized.linear(input, packed, *_scale_and_zero(acc_out_ty))
+
+
+def _linear(input: Tensor, packed: Any, scale: float, zero_point: int) -> Tensor:
+    tensors = _unpacked(lambda: torch.ops.quantized.linear_unpack(packed))
+    return quantized_linear(input=input, **tensors, acc_out_ty=_out_type(scale, zero_point))
+
+
+@acc_op()
+def quantized_conv2d(
+    *,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    groups: int,
+    acc_out_ty: TensorMetadata,
+) -> Tensor:
+    packed = torch.ops.quantized.conv2d_prepack(weight, bias, stride, padding, dilation, groups)
+    return torch.ops.quantized.conv2d(input, packed, *_scale_and_zero(acc_out_ty))
+
+
+def _conv2d(input: Tensor, packed: Any, scale: float, zero_point: int) -> Tensor:
+    with recording().paused():
+        geometry = {n: tuple(getattr(packed, n)()) for n in ("stride", "padding", "dilation")}
+        groups = packed.groups()
+    return quantized_conv2d(
+        input=input,
+        **_unpacked(lambda: torch.ops.quantized.conv2d_unpack(packed)),
+        **geometry,
+        groups=groups,
+        acc_out_ty=_out_type(scale, zero_point),
+    )
+
+
+@acc_op()
+def quantized_batch_norm2d(
+    *,
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    acc_out_ty: TensorMetadata,
+) -> Tensor:
+    return torch.ops.quantized.batch_norm2d(
+        input, weight, bias, running_mean, running_var, eps, *_scale_and_zero(acc_out_ty)
+    )
+
+
+def _batch_norm2d(
+    input: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, eps: float, *out: Any
+) -> Tensor:
+    return quantized_batch_norm2d(
+        input=input,
+        running_mean=mean,
+        running_var=var,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        acc_out_ty=_out_type(*out),
+    )
+
+
+_map_with_relu("linear", _linear)
+_map_with_relu("conv2d", _conv2d)
+_map_with_relu("batch_norm2d", _batch_norm2d)
+
+
+def _rowwise_embedding_bag(name: str) -> _Op:
+    def run(
+        *,
+        weight: Tensor,
+        indices: Tensor,
+        offsets: Tensor | None = None,
+        scale_grad_by_freq: bool = False,
+        mode: int = 0,
+        pruned_weights: bool = False,
+        per_sample_weights: Tensor | None = None,
+        compressed_indices_mapping: Tensor | None = None,
+        include_last_offset: bool = False,
+    ) -> Tensor:
+        return getattr(torch.ops.quantized, name)(
+            weight,
+            indices,
+            offsets,
+            scale_grad_by_freq,
+            mode,
+            pruned_weights,
+            per_sample_weights,
+            compressed_indices_mapping,
+            include_last_offset,
+        )
+
+    return acc_op(f"quantized.{name}")(named(name, run))
+
+
+embedding_bag_byte_rowwise_offsets = _rowwise_embedding_bag("embedding_bag_byte_rowwise_offsets")
+embedding_bag_4bit_rowwise_offsets = _rowwise_embedding_bag("embedding_bag_4bit_rowwise_offsets")

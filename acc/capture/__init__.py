@@ -1,0 +1,1 @@
+"""Running a model once and recording what it does. `session.capture` is the way in."""

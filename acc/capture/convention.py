@@ -1,0 +1,173 @@
+"""What happens around a graph on each call: guards before it, write-backs and results after."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from acc import structure
+from acc.capture import autocast
+from acc.capture.patterns import Found, MismatchError, Pattern, TensorPattern, tensor_patterns
+from acc.capture.results import Output, Template, fill_parts
+from acc.capture.state import Slot
+from acc.errors import GuardError, UsageError
+from acc.source import Source
+
+_Parameter = inspect.Parameter
+
+
+def signature_of(model: Callable[..., Any], defaults: dict[str, Any]) -> inspect.Signature:
+    """The signature without annotations, which need not be picklable, and with more defaults."""
+    try:
+        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+    except ValueError:  # a builtin, or a scripted module
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    parameters = [
+        parameter.replace(annotation=parameter.empty, default=defaults.get(name, parameter.default))
+        for name, parameter in signature.parameters.items()
+    ]
+    return Signature(parameters, __validate_parameters__=False)
+
+
+class Signature(inspect.Signature):
+    """One in which a required argument may follow an argument that `concrete_args` fixed."""
+
+    def __reduce__(self) -> Any:
+        return _unchecked_signature, (list(self.parameters.values()),)
+
+
+def _unchecked_signature(parameters: list[_Parameter]) -> Signature:
+    return Signature(parameters, __validate_parameters__=False)
+
+
+def name_arguments(
+    signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """The arguments that were given, by name. Those of `*args` are `args_0`, `args_1`, ..."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise UsageError(
+            f"the model cannot be called with these arguments: {error}",
+            Source.of_caller(),
+            f"it takes ({', '.join(map(str, signature.parameters.values()))})",
+        ) from None
+    named = {}
+    for name, value in bound.arguments.items():
+        kind = signature.parameters[name].kind
+        if kind is _Parameter.VAR_POSITIONAL:
+            named |= {f"{name}_{index}": item for index, item in enumerate(value)}
+        else:
+            named |= value if kind is _Parameter.VAR_KEYWORD else {name: value}
+    return named
+
+
+@dataclass
+class State:
+    """A slot that `forward` writes."""
+
+    slot: Slot
+    before: Pattern | None  # None if the model does not read it
+    after: Template
+    appended: bool
+    written_at: Source
+
+
+@dataclass
+class Convention:
+    """The graph's placeholders are the arguments in `inputs`, then the tensors of the state."""
+
+    signature: inspect.Signature
+    patterns: dict[str, Pattern]  # of every argument, given or left to its default
+    inputs: list[str]
+    defined_at: Source
+    autocast: autocast.Settings
+    result: Template = field(default_factory=lambda: Output(0))
+    updates: dict[int, dict[Any, Template]] = field(default_factory=dict)  # of given containers
+    state: list[State] = field(default_factory=list)
+    returns_result: bool = False  # the graph returns the result itself, not its leaves
+    dtype_read_at: Source | None = None
+
+    def __post_init__(self) -> None:
+        parameters = self.signature.parameters.values()
+        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._positional = positional if positional == list(self.patterns) else None
+
+    def tensor_patterns(self) -> list[TensorPattern]:
+        """In the order of `Found.tensors`."""
+        patterns = [*self.patterns.values(), *(state.before for state in self.state)]
+        return [found for pattern in patterns if pattern for found in tensor_patterns(pattern)]
+
+    def enter(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Found]:
+        """Check a call. Returns the values of the placeholders, and all that is inside them."""
+        if self._positional is not None and len(args) == len(self._positional) and not kwargs:
+            named = dict(zip(self._positional, args, strict=True))
+        else:
+            named = self._name(args, kwargs)
+        if autocast.settings() != self.autocast:
+            raise self._refusal("autocast", MismatchError("settings", self.autocast, autocast.settings()))
+        found = Found()
+        for name, pattern in self.patterns.items():
+            try:
+                pattern.match(named[name], found)
+            except MismatchError as mismatch:
+                path = structure.describe_path((name, *mismatch.path))
+                raise self._refusal(f"argument {path}", mismatch) from None
+        given = len(found.tensors)
+        for state in self.state:
+            self._match_state(state, found)
+        return [named[name] for name in self.inputs] + found.tensors[given:], found
+
+    def _name(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = self._defaults | name_arguments(self.signature, args, kwargs)
+        traced, now = (
+            [name for name in names if name not in self.signature.parameters]
+            for names in (self.patterns, named)
+        )
+        if traced != now:
+            raise self._refusal("the call", MismatchError("extra arguments", traced, now))
+        return named
+
+    def _refusal(self, subject: str, mismatch: MismatchError) -> GuardError:
+        hint = "call it as it was traced, or trace it again with a sample like this call"
+        if mismatch.aspect == "strides":
+            hint = f"the model's result depends on the layout of its inputs, so {hint}"
+        return GuardError(
+            f"{subject} was traced with {mismatch.aspect} {mismatch.traced}, "
+            f"and now has {mismatch.now}",
+            self.defined_at,
+            hint,
+        )
+
+    @staticmethod
+    def _match_state(state: State, found: Found) -> None:
+        if state.before is None:
+            return
+        try:
+            state.before.match(state.slot.get(), Found(found.tensors))
+        except MismatchError as mismatch:
+            path = structure.describe_path((state.slot.name, *mismatch.path))
+            raise GuardError(
+                f"{path}, which the model reads and writes, was traced with {mismatch.aspect} "
+                f"{mismatch.traced}, and now has {mismatch.now}",
+                state.written_at,
+                "keep changing state in a tensor (register_buffer), or reset it before each call",
+            ) from None
+
+    def leave(self, outputs: Sequence[Any], found: Found) -> Any:
+        """Write back what the model changed, and build its result."""
+        given = found.containers
+        for index, parts in self.updates.items():
+            structure.assign(given[index], fill_parts(parts, outputs, given))
+        for state in self.state:
+            value = state.after.fill(outputs, given)
+            if state.appended:
+                state.slot.holder.extend(value)
+            else:
+                state.slot.set(value)
+        return self.result.fill(outputs, given)

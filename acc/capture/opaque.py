@@ -1,0 +1,109 @@
+"""Recording a call that is not an acc op: it stays in the graph as it was written."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from acc import metadata, structure
+from acc.capture import autocast, tracked
+from acc.capture.backups import PythonRng
+from acc.capture.watch import OpaqueCall
+from acc.torch_private import no_torch_function
+
+if TYPE_CHECKING:
+    from acc.capture.recorder import Recorder
+
+
+class Call:
+    """A target for a callable that fx cannot import by name, such as a scripted function."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.__name__ = function, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def record_opaque(
+    recorder: Recorder,
+    kind: str,
+    target: Any,
+    run: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    tape, watch = recorder.tape, recorder.watch
+    is_module = kind == "call_module"
+    receiver: tuple[Any, ...] = ()
+    if settings := autocast.settings():
+        if is_module:
+            receiver, target = (tape.attributes.used[target],), "__call__"
+        kind, target = "call_function", autocast.Autocast(target, settings)
+    node = tape.add(kind, target, (*receiver, *args), kwargs)
+
+    leaves = list(structure.leaves((args, kwargs)))
+    if not is_module and any(map(inspect.isfunction, leaves)):
+        raise tape.refuse(
+            f"{metadata.target_name(node)} takes a function, whose effects cannot be recorded",
+            "put the module that makes this call in leaf_module_list",
+        )
+    for leaf in leaves:
+        if isinstance(leaf, torch.Generator):
+            watch.backups.save_generator(leaf)
+    operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    with recorder.paused():
+        values, named = recorder.placed(_real((args, kwargs)))
+    before = list(structure.leaves((values, named)))
+
+    call = watch.call = OpaqueCall(operands)
+    python_rng = PythonRng()  # the call draws afresh on every run, so its draws freeze nothing
+    try:
+        with recorder.activated(None):
+            result = run(*values, **named)
+    except BaseException:
+        tape.graph.erase_node(node)
+        raise
+    finally:
+        watch.call = None
+        call.random |= python_rng.restore()
+    after = structure.leaves((values, named))
+    if not structure.same_children(dict(enumerate(before)), dict(enumerate(after))):
+        raise tape.refuse(
+            f"{metadata.target_name(node)} is not traced, and changes a container that it is given",
+            "return the new container instead, or let the tracer see inside the call",
+        )
+
+    call.writes |= target is setattr
+    with recorder.paused():
+        if not call.writes and structure.tensors_in(result):
+            result = structure.map_leaves(result, lambda leaf: recorder.distinct(leaf, operands))
+        metadata.set_result(node, result)
+        aliases = metadata.shares_memory(result, operands)
+    facts = {"aliases": aliases, "writes": call.writes, "random": call.random}
+    node.meta |= {name: True for name, holds in facts.items() if holds}
+    if call.writes_outside:
+        recorder.outside_writes.add(node)
+    with no_torch_function():
+        return _bind(recorder, node, result)
+
+
+def _real(arguments: Any) -> Any:
+    """Like `tracked.plain`, and also inside dataclasses and other objects."""
+    arguments = tracked.plain(arguments)
+    if any(isinstance(leaf, tracked.Number) for leaf in structure.leaves(arguments)):
+        return structure.map_leaves(arguments, tracked.plain)
+    return arguments
+
+
+def _bind(recorder: Recorder, node: fx.Node, result: Any) -> Any:
+    tape = recorder.tape
+    for tensor in structure.tensors_in(result):
+        tape.memory(tensor, made_here=False)  # the watch has noted all that the call allocated
+    if isinstance(result, tuple | list):
+        tape.guard_length(node, len(result), "a number of results")
+    return tape.bind(result, node)

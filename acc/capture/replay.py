@@ -1,0 +1,42 @@
+"""Tracing a graph again, node by node, so that each node keeps what it knew."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from acc.registry import active
+
+
+def replay(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    return _Replay(module).run(*inputs)
+
+
+class _Replay(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, n: fx.Node) -> Any:
+        tape = active.recording.tape
+        outer = tape.fixed_source, tape.called, tape.check
+        tape.fixed_source = n.meta.get("source", tape.fixed_source)
+        tape.called = n.meta.get("called", "")
+        # A condition stays symbolic until its guard or check, which says whose it is.
+        if "check" in n.meta or isinstance(n.meta.get("value"), bool):
+            tape.check = types.SimpleNamespace(kind=n.meta.get("check"), defers=lambda: True)
+        try:
+            result = super().run_node(n)
+        finally:
+            tape.fixed_source, tape.called, tape.check = outer
+        if isinstance(result, Tensor) and n.op != "output" and tape.is_computed(result):
+            node = tape.argument(result, used=False)
+            node.meta = {k: v for k, v in n.meta.items() if k not in _PER_TRACE} | node.meta
+            node.type = node.type or n.type
+        return result
+
+
+_PER_TRACE = frozenset({"aliases", "writes", "random", "from_values", "value", "pure"})

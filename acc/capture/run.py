@@ -1,0 +1,198 @@
+"""One recorded call of a model."""
+
+from __future__ import annotations
+
+import inspect
+import keyword
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from acc import metadata, structure
+from acc.capture import autocast, patches, reach, rewriter, tracked
+from acc.capture.attributes import Attributes
+from acc.capture.convention import Convention, name_arguments, signature_of
+from acc.capture.patterns import ContainerPattern, Pattern, ValuePattern, pattern_of
+from acc.capture.recorder import Options, Recorder
+from acc.capture.replay import replay
+from acc.capture.results import Given, Literal, Template, template_of
+from acc.capture.state import Change, Snapshot
+from acc.capture.tape import Origin, Tape
+from acc.capture.backups import Backups
+from acc.errors import TraceError
+from acc.source import Source
+from acc.torch_private import NORM_LAYERS
+
+
+class Run:
+    """Records the call on construction. The caller undoes what it did to the model."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        options: Options,
+        snapshot: Snapshot,
+        backups: Backups,
+    ) -> None:
+        self.model, self.options, self.snapshot = model, options, snapshot
+        self.tape = Tape(Attributes(model), normalized=options.normalize)
+        self.outputs: list[fx.Node] = []
+        self.input_origins: list[Origin] = []  # of the tensors in the arguments
+        self._given: list[tuple[Any, dict[Any, Any], ContainerPattern]] = []
+
+        signature = signature_of(model, options.concrete)
+        named = name_arguments(signature, args, kwargs)
+        on_meta = any(tensor.is_meta for tensor in structure.tensors_in(named))
+        self.recorder = Recorder(self.tape, backups, options, on_meta=on_meta)
+        self.convention = self._take_arguments(signature, named)
+        values = list(named.items())  # split again as in the sample, since hooks can tell
+        self._call([value for _, value in values[: len(args)]], dict(values[len(args) :]))
+
+    def _take_arguments(self, signature: inspect.Signature, named: dict[str, Any]) -> Convention:
+        """Add the placeholders, and replace the values in `named` by the model's own copies."""
+        tape, concrete = self.tape, self.options.concrete
+        function = self.model.forward if isinstance(self.model, nn.Module) else self.model
+        tape.fixed_source = defined_at = Source.of_function(function)
+        annotations = _annotations(function)
+        patterns: dict[str, Pattern] = {}
+        for name, value in named.items():
+            usable = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
+            node = tape.add("placeholder", name if usable and name != "self" else f"_{len(patterns)}")
+            node.type = annotations.get(name)
+            if name in concrete:
+                patterns[name], named[name] = ValuePattern(concrete[name]), concrete[name]
+            else:
+                patterns[name] = pattern_of(value, (name,))
+                named[name] = self._stand_in(value, patterns[name], node)
+            metadata.set_result(node, value)
+        inputs = list(patterns)
+        for name, parameter in signature.parameters.items():
+            if name not in patterns and parameter.default is not parameter.empty:
+                patterns[name] = ValuePattern(parameter.default)
+        named |= concrete
+        patterns |= {name: ValuePattern(value) for name, value in concrete.items()}
+        tape.fixed_source = None
+        return Convention(signature, patterns, inputs, defined_at, autocast.settings())
+
+    def _stand_in(self, value: Any, pattern: Pattern, origin: Origin) -> Any:
+        """A copy of an argument that shares only its tensors' memory, which is backed up."""
+        if isinstance(value, Tensor):
+            alias = value.data
+            self.tape.bind_tensor(alias, origin, made_here=False)
+            self.input_origins.append(origin)
+            return alias
+        if not isinstance(pattern, ContainerPattern):
+            return value
+        index = len(self._given)
+        self._given.append((None, {}, pattern))
+        parts = {
+            key: self._stand_in(part, pattern.parts[key], self.tape.element(origin, key, part))
+            for key, part in (structure.children(value) or {}).items()
+        }
+        copy = tracked.WatchedDict(parts) if pattern.cls is dict else structure.rebuild(pattern.cls, parts)
+        self._given[index] = (copy, parts, pattern)
+        return copy
+
+    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        recorder, model = self.recorder, self.model
+        with (
+            torch.no_grad(),
+            rewriter.rewritten(self._functions_to_rewrite(), recorder.checks),
+            patches.installed(self.snapshot.functions),
+            recorder.running(),
+        ):
+            try:
+                if self.options.replay and type(model).__mro__[1] is fx.GraphModule:
+                    self.result = replay(model, [*args, *kwargs.values()])  # type: ignore[arg-type]
+                else:
+                    self.result = model(*args, **kwargs)
+            except Exception:
+                if recorder.watch.refusal is None:
+                    raise
+        if recorder.watch.refusal is not None:
+            raise recorder.watch.refusal from None
+        self._refuse_strangers()
+        with recorder.activated(recorder), recorder.watch.lifted():
+            self._describe_results()
+
+    def _functions_to_rewrite(self) -> list[FunctionType]:
+        model, options = self.model, self.options
+        if not isinstance(model, nn.Module):
+            wanted = options.rewrite_all or model in options.rewritten
+            return list(reach.functions_behind(model)) if wanted else []
+        classes = {type(module) for module in model.modules()}
+        listed = (*NORM_LAYERS, *(cls for cls in options.rewritten if isinstance(cls, type)))
+        chosen = [
+            cls
+            for cls in classes
+            if issubclass(cls, listed)
+            or (options.rewrite_all and not cls.__module__.startswith(("torch.", "acc.")))
+        ]
+        return list({function: None for cls in chosen for function in reach.methods_run_by(cls)})
+
+    def _refuse_strangers(self) -> None:
+        """A tensor of unknown origin is a constant only if it was not made for this call."""
+        for tensor, source in self.tape.strangers:
+            if tensor() is None:
+                raise TraceError(
+                    "this tensor was made where the tracer cannot see it (on another thread?)",
+                    source,
+                    "compute it on the calling thread, or put its module in leaf_module_list",
+                )
+
+    def _describe_results(self) -> None:
+        convention, tape = self.convention, self.tape
+        tape.fixed_source = convention.defined_at
+        self._existing: dict[int, Template] = {
+            id(given): Given(index)
+            for index, (given, _, _) in enumerate(self._given)
+            if not isinstance(given, tuple)
+        }
+        if tape.last_tuple and tape.last_tuple[0] is self.result and not self.options.flat_outputs:
+            self.outputs.append(tape.last_tuple[1])
+        else:
+            convention.result = self.template(self.result, self.outputs)
+        for index, (given, before, pattern) in enumerate(self._given):
+            if isinstance(given, tracked.WatchedDict):
+                pattern.ordered = given.order_was_read
+            after = structure.children(given) or {}
+            if not structure.same_children(before, after):
+                updated = {key: self.template(part, self.outputs) for key, part in after.items()}
+                convention.updates[index] = updated
+        convention.dtype_read_at = self.recorder.dtype_read_at
+
+    def template(self, value: Any, outputs: list[fx.Node]) -> Template:
+        with self.recorder.activated(self.recorder):
+            return template_of(value, self.tape, outputs, self._known)
+
+    def _known(self, value: Any) -> Template | None:
+        """Containers that were there before the call are returned themselves, not rebuilt."""
+        if id(value) in self._existing:
+            return self._existing[id(value)]
+        is_object = not isinstance(value, tuple | list | dict | Tensor)
+        if is_object and id(value) in self.snapshot.objects and not structure.tensors_in(value):
+            return Literal(value)
+        return None
+
+    def written_at(self, change: Change) -> Source:
+        return self.recorder.written_at.get(change.slot.key, self.convention.defined_at)
+
+
+def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
+    """The `TensorType`s and `Dyn`s among a function's annotations."""
+    function = inspect.unwrap(function)
+    found = {}
+    for name, annotation in getattr(function, "__annotations__", {}).items():
+        if isinstance(annotation, str) and ("TensorType" in annotation or annotation == "Dyn"):
+            try:
+                annotation = eval(annotation, function.__globals__)
+            except NameError:
+                continue
+        if type(annotation).__module__ == "torch.fx.tensor_type":
+            found[name] = annotation
+    return found

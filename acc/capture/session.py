@@ -1,0 +1,173 @@
+"""From a model and a sample call to a graph, leaving the model as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from acc import metadata, structure
+from acc.capture import patches, settle
+from acc.capture.convention import Convention, State
+from acc.capture.patterns import pattern_of, tensor_patterns
+from acc.capture.recorder import Options
+from acc.capture.run import Run
+from acc.capture.state import Change, Snapshot
+from acc.capture.backups import Backups, PythonRng, rng_preserved
+from acc.errors import TraceError
+from acc.source import Source
+
+
+@dataclass
+class Capture:
+    graph: fx.Graph
+    attributes: dict[str, Any]
+    convention: Convention
+
+
+def capture(
+    model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options
+) -> Capture:
+    with patches.LOCK:
+        session = _Session(model, args, kwargs, options)
+        try:
+            run = session.record()
+            session.describe_state(run)
+        finally:
+            session.snapshot.restore()
+        return _finish(run)
+
+
+class _Session:
+    def __init__(
+        self, model: Callable[..., Any], args: Sequence[Any], kwargs: Any, options: Options
+    ) -> None:
+        self._call = (model, args, kwargs, options)
+        self.snapshot = self._take_snapshot()
+        self._buffers_change = False
+
+    def _take_snapshot(self) -> Snapshot:
+        model, *_, options = self._call
+
+        def is_leaf(module: nn.Module) -> bool:
+            return module is not model and isinstance(module, options.leaves)
+
+        return Snapshot(model, is_leaf)
+
+    def record(self, snapshot: Snapshot | None = None) -> Run:
+        """One run. It leaves tensors and generators as they were, and Python state changed."""
+        snapshot = snapshot or self.snapshot
+        for _ in range(2):  # a module that the first attempt imports may draw numbers, once
+            backups, python_rng = Backups(), PythonRng()
+            try:
+                with rng_preserved():
+                    run = Run(*self._call, snapshot, backups)
+            finally:
+                backups.restore()
+                drew = python_rng.restore()
+            self._buffers_change |= bool(backups)
+            if not drew:
+                return run
+            snapshot.restore()
+        raise TraceError(
+            "the model draws from Python's or NumPy's random generator, so one draw would be "
+            "frozen into the graph",
+            run.convention.defined_at,
+            "use torch.rand, or put the module that draws in leaf_module_list",
+        )
+
+    def describe_state(self, run: Run) -> None:
+        """Decide what each call must guard, and write back, of all that the model stored."""
+        changes = [change for change in self.snapshot.changes() if not change.in_leaf]
+        carried = [change for change in changes if _feeds_the_graph(change, run)]
+        others = [change for change in changes if change not in carried]
+        nodes = list(run.outputs)
+        templates = {
+            id(c): run.template(c.new[len(c.old) :] if c.appended else c.new, nodes) for c in changes
+        }
+        for change in carried:
+            change.slot.set(change.old)
+        settled = not others or self._settles(run, carried)
+
+        stored = nodes[len(run.outputs) :]
+        varies = any(node in run.tape.from_inputs or node in run.tape.from_sizes for node in stored)
+        is_cache = not all(isinstance(c.new, structure.SCALARS) or c.appended for c in others)
+        if settled and is_cache and not varies and not carried:
+            return  # the graph computes it afresh, so the model has no need of it
+        run.outputs = nodes
+        for change in changes:
+            guarded = change in carried or not (settled or change.appended)
+            before = pattern_of(change.old, (change.slot.name,)) if guarded else None
+            if before is not None:
+                _make_inputs(run, change, before)
+            after, at = templates[id(change)], run.written_at(change)
+            run.convention.state.append(State(change.slot, before, after, change.appended, at))
+
+    def _settles(self, first: Run, carried: list[Change]) -> bool:
+        left = self._take_snapshot()
+        try:
+            second = self.record(left)
+            guarded = {change.slot.name for change in carried}
+            steady = all(
+                c.in_leaf or c.appended or c.slot.name in guarded or settle.same_values(c.old, c.new)
+                for c in left.changes()
+            )
+        except Exception:  # the second call fails, so the guard must keep it from running
+            return False
+        finally:
+            left.restore()
+        comparison = settle.Comparison(first, second, buffers_change=self._buffers_change)
+        if not (steady and comparison.same_computation()):
+            return False
+        if comparison.depends_on_sizes():
+            inputs = zip(first.convention.tensor_patterns(), first.input_origins, strict=True)
+            for pattern, origin in inputs:
+                pattern.shape = tuple(first.tape.node(origin).meta["tensor_meta"].shape)
+        return True
+
+
+def _feeds_the_graph(change: Change, run: Run) -> bool:
+    """Whether the graph read a tensor that the slot held, and so must read the next one."""
+    read = (run.tape.origin_of(tensor) for tensor in structure.tensors_in(change.old))
+    return not change.appended and any(isinstance(n, fx.Node) and n.users for n in read)
+
+
+def _make_inputs(run: Run, change: Change, before: Any) -> None:
+    """Turn the tensors that a slot held from constants into placeholders."""
+    tape = run.tape
+    for tensor, pattern in zip(structure.tensors_in(change.old), tensor_patterns(before), strict=True):
+        first_call = next((node for node in tape.graph.nodes if node.op != "placeholder"), None)
+        with tape.graph.inserting_before(first_call) if first_call else contextlib.nullcontext():
+            node = tape.graph.placeholder(f"_state_{len(run.input_origins)}")
+        metadata.set_source(node, run.written_at(change))
+        metadata.set_result(node, tensor)
+        run.input_origins.append(node)
+        if isinstance(tensor, nn.Parameter):
+            pattern.shape = tuple(tensor.shape)  # a parameter's sizes are not tracked
+        if isinstance(constant := tape.origin_of(tensor), fx.Node):
+            constant.replace_all_uses_with(node)
+            run.outputs = [node if output is constant else output for output in run.outputs]
+
+
+def _finish(run: Run) -> Capture:
+    tape, convention, graph = run.tape, run.convention, run.tape.graph
+    for index, origin in enumerate(run.input_origins):
+        node = origin if isinstance(origin, fx.Node) else origin.node
+        if node is not None:
+            node.meta["input_index"] = index
+    plain = convention.result.is_plain() and not convention.updates and not convention.state
+    convention.returns_result = plain and not run.options.flat_outputs
+    returned = convention.result.fill(run.outputs) if convention.returns_result else run.outputs
+    output = graph.output(returned if convention.returns_result else tuple(returned))
+    metadata.set_source(output, convention.defined_at)
+    output.meta["tensor_meta"] = fx.map_arg(output.args[0], lambda n: n.meta.get("tensor_meta"))
+    metadata.remove_dead_nodes(graph)
+    named = {node.target for node in graph.nodes if node.op in ("get_attr", "call_module")}
+    attributes = {path: value for path, value in tape.attributes.used.items() if path in named}
+    return Capture(graph, attributes, convention)

@@ -1,0 +1,115 @@
+"""Every use of torch's private API, so that a new torch release can break only this file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch._functorch.vmap as _vmap
+from torch import Tensor, nn
+from torch.utils import _python_dispatch, _pytree
+
+no_torch_function = torch._C.DisableTorchFunction
+no_dispatch_modes = torch._C._DisableTorchDispatch
+NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
+OpOverload = torch._ops.OpOverload
+OpOverloadPacket = torch._ops.OpOverloadPacket
+
+# (owner, name) of the flags that make libraries skip their data-dependent shortcuts.
+COMPILING_FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
+# (owner, name) of the calls into C++ that make up `torch.vmap`, which no mode sees.
+VMAP_PRIMITIVES = [
+    (_vmap, name)
+    for name in (
+        "_vmap_increment_nesting",
+        "_add_batch_dim",
+        "_remove_batch_dim",
+        "_vmap_decrement_nesting",
+    )
+]
+VMAP_SETUP = (_vmap, "lazy_load_decompositions")
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A dispatch mode whose first use does not spend seconds importing Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Run without this mode, if it is the innermost."""
+        if _python_dispatch._get_current_dispatch_mode() is not self:
+            yield
+            return
+        with _python_dispatch._pop_mode_temporarily():
+            yield
+
+
+def inside_vmap() -> bool:
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The same object for as long as the memory lives; None for sparse and wrapper tensors."""
+    if not torch._C._has_storage(tensor) or torch._C._functorch.is_batchedtensor(tensor):
+        return None
+    return tensor.untyped_storage()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of in-place writes. Tensors made in inference mode keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def overrides_torch_function(cls: type) -> bool:
+    handler = getattr(cls, "__torch_function__", None)
+    default = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    return not default and handler is not torch._C._disabled_torch_function_impl
+
+
+def qualified_op_name(function: Any) -> str | None:
+    """`aten.add` for `torch.ops.aten.add` and its overloads; None for any other function."""
+    packet = function.overloadpacket if isinstance(function, OpOverload) else function
+    if not isinstance(packet, OpOverloadPacket):
+        return None
+    return str(packet._qualified_op_name.replace("::", "."))
+
+
+def written_operands(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a dispatched op is about to change."""
+    schema = op._schema.arguments
+    given = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    names = [a.name for a in schema if a.alias_info is not None and a.alias_info.is_write]
+    if given.get("training") and "running_mean" in given:  # batch norm's schemas do not say so
+        names += ["running_mean", "running_var"]
+    operands = _pytree.tree_leaves([given.get(name) for name in names])
+    return [operand for operand in operands if isinstance(operand, Tensor)]
+
+
+def register_as_dict(cls: type) -> None:
+    """Let torch's tree utilities see through a subclass of dict."""
+    _pytree.register_pytree_node(
+        cls,
+        lambda mapping: (list(mapping.values()), list(mapping)),
+        lambda values, keys: dict(zip(keys, values, strict=True)),
+    )
+
+
+def own_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor]]:
+    """(holder, name, tensor) for the parameters, buffers and tensor attributes of one module."""
+    holders: tuple[Any, ...] = (module._parameters, module._buffers, vars(module))
+    for holder in holders:
+        for name, value in list(holder.items()):
+            if isinstance(value, Tensor):
+                yield holder, name, value
+
+
+def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
+    """The module or function behind a `torch.compile` wrapper."""
+    if isinstance(model, nn.Module):
+        return model._modules.get("_orig_mod") or model
+    return getattr(model, "_torchdynamo_orig_callable", model)
