@@ -62,7 +62,7 @@ def trace(
         replay=dont_retrace_gm,
         concrete=dict(concrete_args or {}),
     )
-    traced = record(*prepare(mod, sample_inputs, sample_kwargs), options)
+    traced, _ = record(*prepare(mod, sample_inputs, sample_kwargs), options)
     removed = {"assert": remove_assertions, "raise": remove_exceptions}
     if any("check" in node.meta for node in traced.graph.nodes):
         checks.remove_checks(traced, [kind for kind, wanted in removed.items() if wanted])
@@ -100,11 +100,11 @@ def prepare(
 
 def record(
     model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], options: Options
-) -> TracedModule:
-    """A trace that still has its checks."""
+) -> tuple[TracedModule, list[Tensor]]:
+    """A trace that still has its checks, and the tensors that a call changes in place."""
     captured = session.capture(model, args, kwargs, options)
     traced = TracedModule(captured.graph, captured.attributes, captured.convention)
     if options.normalize and extensions.apply_node_mappers(traced, options.blocked):
         traced.delete_all_unused_submodules()
         traced.recompile()
-    return traced
+    return traced, captured.written

@@ -51,7 +51,8 @@ def remove_dead_nodes(graph: fx.Graph) -> bool:
     """Erase what has neither users nor effects. Returns whether there was any."""
     changed = False
     for node in reversed(graph.nodes):
-        if not node.users and node.op not in ("placeholder", "output") and not has_effects(node):
+        is_input = node.op == "placeholder" or "input_index" in node.meta
+        if not (node.users or is_input or node.op == "output" or has_effects(node)):
             graph.erase_node(node)
             changed = True
     return changed

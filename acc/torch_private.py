@@ -60,9 +60,19 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage()
 
 
-def version_of(tensor: Tensor) -> int:
-    """A count of in-place writes. Tensors made in inference mode keep none."""
-    return 0 if tensor.is_inference() else tensor._version
+def change_detector(tensors: list[Tensor]) -> Callable[[], bool]:
+    """A quick test of whether any of the tensors has been written to, or given new memory.
+
+    torch counts no writes through `.data`, and none to a tensor made in inference mode.
+    """
+    counted = [tensor for tensor in tensors if not tensor.is_inference()]
+    dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
+
+    def state() -> Any:
+        return [tensor._version for tensor in counted], [tensor.data_ptr() for tensor in dense]
+
+    initial = state()
+    return lambda: state() != initial
 
 
 def overrides_torch_function(cls: type) -> bool:
@@ -113,3 +123,8 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(model, nn.Module):
         return model._modules.get("_orig_mod") or model
     return getattr(model, "_torchdynamo_orig_callable", model)
+
+
+def native_library_path() -> str:
+    """A library through which everything that torch links to can be looked up."""
+    return str(torch._C.__file__)

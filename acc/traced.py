@@ -73,12 +73,13 @@ class TracedModule(fx.GraphModule):
         return twin
 
     def __copy__(self) -> TracedModule:
-        return _restore(codec.encode(self.graph), self.objects(), self.convention)
+        twin = _restore(codec.encode(self.graph), self.objects(), self.convention.copy())
+        twin.meta = dict(self.meta)
+        return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TracedModule:
         """`.to()` and its like. The guards follow, and the model keeps its own weights."""
-        convention = copy.copy(self.convention)
-        convention.patterns, convention.state = copy.deepcopy((convention.patterns, convention.state))
+        convention = self.convention.copy()
         old = {(t.dtype, t.device) for t in (*self.parameters(), *self.buffers())}
         old |= {(p.dtype, p.device or torch.device("meta")) for p in convention.tensor_patterns()}
         probes = {(d, at): fn(torch.empty(0, dtype=d, device=at)) for d, at in old if not _is_quantized(d)}
@@ -98,6 +99,7 @@ class TracedModule(fx.GraphModule):
             pattern.dtype = dtypes.get(pattern.dtype, pattern.dtype)
             pattern.device = devices.get(pattern.device, pattern.device)  # type: ignore[arg-type]
         for state in convention.state:
+            state.slot = copy.deepcopy(state.slot)
             value = state.slot.get()
             state.slot.set(structure.map_leaves(value, lambda v: fn(v) if isinstance(v, Tensor) else v))
         for node in self.graph.nodes:

@@ -22,16 +22,20 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-    nan_if_all_masked: bool = False,
+    plain_softmax: bool = False,
 ) -> Tensor:
-    """A query that sees no key gives zeros, or NaN as a softmax written by hand does."""
-    result = F.scaled_dot_product_attention(
-        query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
-    )
-    if attn_mask is None or not nan_if_all_masked:
-        return result
-    hidden = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask.isneginf()
-    return result.masked_fill(hidden.all(-1, keepdim=True), math.nan)
+    """torch gives zeros for a query that sees no key. `plain_softmax` is the formula as people
+    write it out, which gives NaN there, and in which a boolean mask hides a NaN score."""
+    if not plain_softmax:
+        return F.scaled_dot_product_attention(
+            query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    assert not is_causal and not enable_gqa
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if attn_mask is not None:
+        is_boolean = attn_mask.dtype == torch.bool
+        scores = scores.where(attn_mask, -math.inf) if is_boolean else scores + attn_mask
+    return scores.softmax(-1) @ value
 
 
 @maps("scaled_dot_product_attention")
@@ -115,7 +119,7 @@ def _multi_head_attention(
 
     q, k, v = (x.unflatten(-1, (num_heads, -1)).transpose(1, 2) for x in (q, k, v))
     heads = scaled_dot_product_attention(
-        query=q, key=k, value=v, attn_mask=mask, is_causal=is_causal, nan_if_all_masked=need_weights
+        query=q, key=k, value=v, attn_mask=mask, is_causal=is_causal, plain_softmax=need_weights
     )
     output = F.linear(heads.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
     if not batched:

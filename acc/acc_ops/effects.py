@@ -5,7 +5,7 @@ Every in-place spelling becomes its pure op followed by `copy_`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import Ints, placement, variadic
+from acc.errors import GuardError
 from acc.registry import Trait, acc_op, maps
 
 
@@ -31,6 +32,26 @@ def _is_trainable(tensor: Tensor) -> bool:
 @maps("Tensor.copy_", "aten.copy_")
 def _copy(input: Tensor, src: Any, non_blocking: bool = False) -> Any:
     return copy_(input=input, src=src) if isinstance(src, Tensor) else NotImplemented
+
+
+@acc_op(traits=Trait.RAISES)
+def guard_disjoint(*, written: Sequence[Tensor], others: Sequence[Tensor], at: str) -> None:
+    """Fail if a write could be seen through another tensor. A pass that defers writes needs it."""
+    spans = [_span(tensor) for tensor in (*written, *others)]
+    for index, (start, end) in enumerate(spans[: len(written)]):
+        if any(max(start, low) < min(end, high) for low, high in spans[index + 1 :]):
+            raise GuardError(
+                "a tensor that the model changes in place shares memory with another of its inputs",
+                at,
+                "pass a clone of one of them",
+            )
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return 0, 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 @acc_op(traits=Trait.RANDOM)

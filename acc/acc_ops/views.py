@@ -279,6 +279,13 @@ def contiguous(
     return input.contiguous(memory_format=memory_format)
 
 
+@acc_op()
+def laid_out(*, input: Tensor, order: Ints) -> Tensor:
+    """A dense copy whose dims lie in memory in this order, outermost first."""
+    like = {"dtype": input.dtype, "device": input.device}
+    return torch.empty_permuted(input.shape, order, **like).copy_(input)
+
+
 @acc_op(traits=Trait.MAYBE_VIEW)
 def to_dtype(*, input: Tensor, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
     """`input` itself if it has the dtype and the device already. None keeps either."""

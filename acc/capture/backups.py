@@ -19,10 +19,6 @@ class Backups:
     def __init__(self) -> None:
         self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._geometries: dict[int, tuple[Tensor, Tensor]] = {}
-        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._storages or self._geometries)
 
     def save(self, tensor: Tensor) -> None:
         self._geometries.setdefault(id(tensor), (tensor, tensor.data))
@@ -30,8 +26,9 @@ class Backups:
         if storage is not None and not tensor.is_meta and id(storage) not in self._storages:
             self._storages[id(storage)] = (storage, storage.clone())
 
-    def save_generator(self, generator: torch.Generator) -> None:
-        self._generators.setdefault(id(generator), (generator, generator.get_state()))
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _ in self._geometries.values()]
 
     def restore(self) -> None:
         for storage, old in self._storages.values():
@@ -40,8 +37,6 @@ class Backups:
             storage.copy_(old)
         for tensor, old_data in self._geometries.values():
             tensor.data = old_data
-        for generator, state in self._generators.values():
-            generator.set_state(state)
 
 
 @contextlib.contextmanager

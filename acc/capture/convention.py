@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from acc import structure
 from acc.capture import autocast
-from acc.capture.patterns import Found, MismatchError, Pattern, TensorPattern, tensor_patterns
+from acc.capture.patterns import Found, MismatchError, Pattern, TensorPattern, copy_pattern, tensor_patterns
 from acc.capture.results import Output, Template, fill_parts
 from acc.capture.state import Slot
 from acc.errors import GuardError, UsageError
@@ -91,12 +91,20 @@ class Convention:
     state: list[State] = field(default_factory=list)
     returns_result: bool = False  # the graph returns the result itself, not its leaves
     dtype_read_at: Source | None = None
+    shapes_hint: str | None = None  # what to do about a size that whoever fixed it refuses
 
     def __post_init__(self) -> None:
         parameters = self.signature.parameters.values()
         self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._positional = positional if positional == list(self.patterns) else None
+
+    def copy(self) -> Convention:
+        return replace(
+            self,
+            patterns={name: copy_pattern(pattern) for name, pattern in self.patterns.items()},
+            state=[replace(state, before=copy_pattern(state.before)) for state in self.state],
+        )
 
     def tensor_patterns(self) -> list[TensorPattern]:
         """In the order of `Found.tensors`."""
@@ -135,7 +143,9 @@ class Convention:
 
     def _refusal(self, subject: str, mismatch: MismatchError) -> GuardError:
         hint = "call it as it was traced, or trace it again with a sample like this call"
-        if mismatch.aspect == "strides":
+        if mismatch.aspect == "shape" and self.shapes_hint:
+            hint = self.shapes_hint
+        elif mismatch.aspect == "strides":
             hint = f"the model's result depends on the layout of its inputs, so {hint}"
         return GuardError(
             f"{subject} was traced with {mismatch.aspect} {mismatch.traced}, "

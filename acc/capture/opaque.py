@@ -44,17 +44,16 @@ def record_opaque(
         if is_module:
             receiver, target = (tape.attributes.used[target],), "__call__"
         kind, target = "call_function", autocast.Autocast(target, settings)
-    node = tape.add(kind, target, (*receiver, *args), kwargs)
-
     leaves = list(structure.leaves((args, kwargs)))
+    generators = [leaf for leaf in leaves if isinstance(leaf, torch.Generator)]
+    with recorder.paused():
+        recorder.generators.before_draw(generators)
+    node = tape.add(kind, target, (*receiver, *args), kwargs)
     if not is_module and any(map(inspect.isfunction, leaves)):
         raise tape.refuse(
             f"{metadata.target_name(node)} takes a function, whose effects cannot be recorded",
             "put the module that makes this call in leaf_module_list",
         )
-    for leaf in leaves:
-        if isinstance(leaf, torch.Generator):
-            watch.backups.save_generator(leaf)
     operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     with recorder.paused():
         values, named = recorder.placed(_real((args, kwargs)))
@@ -80,6 +79,7 @@ def record_opaque(
 
     call.writes |= target is setattr
     with recorder.paused():
+        recorder.generators.after_draw(generators)
         if not call.writes and structure.tensors_in(result):
             result = structure.map_leaves(result, lambda leaf: recorder.distinct(leaf, operands))
         metadata.set_result(node, result)
@@ -104,6 +104,8 @@ def _bind(recorder: Recorder, node: fx.Node, result: Any) -> Any:
     tape = recorder.tape
     for tensor in structure.tensors_in(result):
         tape.memory(tensor, made_here=False)  # the watch has noted all that the call allocated
+    if isinstance(result, torch.Generator):
+        return result
     if isinstance(result, tuple | list):
         tape.guard_length(node, len(result), "a number of results")
     return tape.bind(result, node)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -22,8 +23,8 @@ LOCK = threading.RLock()  # one trace at a time
 
 
 @contextlib.contextmanager
-def installed(functions: Iterable[FunctionType]) -> Iterator[None]:
-    """`functions` are the user's own, which may call a plain function that has a mapping."""
+def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]:
+    """`functions` are those of the user's own that the model may run."""
     with contextlib.ExitStack() as stack:
 
         def replace(owner: Any, name: str, value: Any) -> None:
@@ -38,13 +39,35 @@ def installed(functions: Iterable[FunctionType]) -> Iterator[None]:
         intercept(nn.Module, "__call__", _call_module)
         intercept(nn.Module, "__setattr__", _set_attribute)
         intercept(torch.jit.ScriptFunction, "__call__", _call_script)
+        for owner in (torch, torch.random):
+            for name in ("manual_seed", "get_rng_state", "set_rng_state"):
+                intercept(owner, name, _call_as_written)
         intercept(*torch_private.VMAP_SETUP, _call_unrecorded)
         for owner, name in torch_private.VMAP_PRIMITIVES:
-            intercept(owner, name, _call_vmap_primitive)
+            intercept(owner, name, _call_as_written)
         for scope, name in _mapped_globals(functions):
             stack.callback(scope.__setitem__, name, scope[name])
             scope[name] = _intercepted(scope[name], _call_mapped_function)
+        for scope in _scopes(model, functions):
+            if "len" not in scope:
+                stack.callback(scope.pop, "len")
+                scope["len"] = _tracked_len
         yield
+
+
+def _scopes(model: Any, functions: Iterable[FunctionType]) -> list[dict[str, Any]]:
+    """The globals of the code that the model is written in."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    names = {base.__module__ for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
+    theirs = [name for name in names if name in sys.modules and not name.startswith(("torch.", "acc."))]
+    return [*(vars(sys.modules[name]) for name in theirs), *(f.__globals__ for f in functions)]
+
+
+def _tracked_len(value: Any) -> Any:
+    """The builtin must return a plain int, which would pin the size in `x.view(len(x), -1)`."""
+    if isinstance(value, torch.Tensor) and active.recording is not None and value.dim():
+        return value.shape[0]
+    return len(value)
 
 
 def _intercepted(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -88,7 +111,7 @@ def _call_unrecorded(recorder: Any, original: Any, args: Any, kwargs: Any) -> An
         return original(*args, **kwargs)
 
 
-def _call_vmap_primitive(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_as_written(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
     target = Call(original, original.__name__.strip("_"))
     result = record_opaque(recorder, "call_function", target, original, args, kwargs)
     return result.pin() if isinstance(result, tracked.Number) else result

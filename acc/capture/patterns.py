@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -34,11 +34,16 @@ class Found:
 class TensorPattern:
     dtype: torch.dtype
     device: torch.device | None
-    rank: int
+    sample_shape: tuple[int, ...]
     layout: torch.layout
     cls: type  # Tensor, unless a subclass gives torch's functions a meaning of its own
-    shape: tuple[int, ...] | None = None
+    shape: tuple[int | None, ...] | None = None  # the sizes that are fixed, if any are
     strides: tuple[int, ...] | None = None
+    dense_order: tuple[int, ...] | None = None  # for dynamic sizes: the dims, outermost first
+
+    @property
+    def rank(self) -> int:
+        return len(self.sample_shape)
 
     def match(self, value: Any, found: Found) -> None:
         if type(value) is not self.cls and _tensor_class(value) is not self.cls:
@@ -52,9 +57,13 @@ class TensorPattern:
         if value.dim() != self.rank:
             raise MismatchError("rank", self.rank, f"{value.dim()}, with shape {list(value.shape)}")
         if self.shape is not None and value.shape != self.shape:
-            raise MismatchError("shape", list(self.shape), list(value.shape))
+            if any(fixed not in (None, n) for fixed, n in zip(self.shape, value.shape, strict=True)):
+                traced = ", ".join("any" if size is None else str(size) for size in self.shape)
+                raise MismatchError("shape", f"[{traced}]", list(value.shape))
         if self.strides is not None and value.stride() != self.strides:
             raise MismatchError("strides", self.strides, value.stride())
+        if self.dense_order is not None and not value.permute(self.dense_order).is_contiguous():
+            raise MismatchError("strides", f"dense in the order {self.dense_order}", value.stride())
         found.tensors.append(value)
 
 
@@ -98,11 +107,19 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
     structure.check_depth(path)
     if isinstance(value, Tensor):
         device = None if value.is_meta else value.device
-        return TensorPattern(value.dtype, device, value.dim(), value.layout, _tensor_class(value))
+        shape = tuple(value.shape)
+        return TensorPattern(value.dtype, device, shape, value.layout, _tensor_class(value))
     if (parts := structure.children(value)) is None:
         return ValuePattern(copy.copy(value) if isinstance(value, np.ndarray | set) else value)
     patterns = {key: pattern_of(part, (*path, key)) for key, part in parts.items()}
     return ContainerPattern(value.__class__, patterns, ordered=isinstance(value, dict))
+
+
+def copy_pattern(pattern: Any) -> Any:
+    """A copy to tighten. Values are shared, since some are guarded by identity."""
+    if isinstance(pattern, ContainerPattern):
+        return replace(pattern, parts={k: copy_pattern(p) for k, p in pattern.parts.items()})
+    return copy.copy(pattern)
 
 
 def tensor_patterns(pattern: Pattern) -> list[TensorPattern]:

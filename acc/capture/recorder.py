@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from acc import acc_ops, metadata, structure
 from acc.capture import autocast, extensions, queries, spellings, tracked
 from acc.capture.checks import Checks
+from acc.capture.generators import Generators
 from acc.capture.opaque import record_opaque
 from acc.capture.spellings import Spelling, Target
 from acc.capture.tape import Tape
@@ -45,10 +46,12 @@ class Options:
 
 
 class Recorder(TorchFunctionMode):
-    def __init__(self, tape: Tape, backups: Backups, options: Options, *, on_meta: bool) -> None:
+    def __init__(
+        self, tape: Tape, backups: Backups, generators: Generators, options: Options, on_meta: bool
+    ) -> None:
         super().__init__()
         self.tape, self.options, self.on_meta = tape, options, on_meta
-        self.watch = Watch(tape, backups)
+        self.watch, self.generators = Watch(tape, backups), generators
         self.dtype_read_at: Source | None = None
         self.outside_writes: set[fx.Node] = set()
         self.written_at: dict[Any, Source] = {}  # by attribute name
@@ -214,7 +217,11 @@ class Recorder(TorchFunctionMode):
             values = tracked.plain(kwargs)
             with self.paused():
                 outside = op.traits & Trait.WRITES and self.watch.before_write(values["input"])
+                if op.traits & Trait.RANDOM:
+                    self.generators.before_draw()
                 result = op.run(**self.placed(values, op))
+                if op.traits & Trait.RANDOM:
+                    self.generators.after_draw()
                 if op.traits & (Trait.VIEW | Trait.MAYBE_VIEW) and not op.traits & Trait.WRITES:
                     result = self.distinct(result, [values.get("input")])
             if is_factory:

@@ -15,6 +15,7 @@ from acc import metadata, structure
 from acc.capture import autocast, patches, reach, rewriter, tracked
 from acc.capture.attributes import Attributes
 from acc.capture.convention import Convention, name_arguments, signature_of
+from acc.capture.generators import Generators
 from acc.capture.patterns import ContainerPattern, Pattern, ValuePattern, pattern_of
 from acc.capture.recorder import Options, Recorder
 from acc.capture.replay import replay
@@ -48,10 +49,15 @@ class Run:
         signature = signature_of(model, options.concrete)
         named = name_arguments(signature, args, kwargs)
         on_meta = any(tensor.is_meta for tensor in structure.tensors_in(named))
-        self.recorder = Recorder(self.tape, backups, options, on_meta=on_meta)
+        generators = Generators(self.tape, (*snapshot.objects.values(), *structure.leaves(named)))
+        self.recorder = Recorder(self.tape, backups, generators, options, on_meta)
         self.convention = self._take_arguments(signature, named)
         values = list(named.items())  # split again as in the sample, since hooks can tell
-        self._call([value for _, value in values[: len(args)]], dict(values[len(args) :]))
+        try:
+            self._call([value for _, value in values[: len(args)]], dict(values[len(args) :]))
+            generators.before_draw()
+        finally:
+            generators.restore()
 
     def _take_arguments(self, signature: inspect.Signature, named: dict[str, Any]) -> Convention:
         """Add the placeholders, and replace the values in `named` by the model's own copies."""
@@ -103,7 +109,7 @@ class Run:
         with (
             torch.no_grad(),
             rewriter.rewritten(self._functions_to_rewrite(), recorder.checks),
-            patches.installed(self.snapshot.functions),
+            patches.installed(model, self.snapshot.functions),
             recorder.running(),
         ):
             try:

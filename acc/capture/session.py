@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Capture:
     graph: fx.Graph
     attributes: dict[str, Any]
     convention: Convention
+    written: list[Tensor]  # the inputs, buffers and other tensors that a call changes in place
 
 
 def capture(
@@ -41,7 +42,23 @@ def capture(
             session.describe_state(run)
         finally:
             session.snapshot.restore()
-        return _finish(run)
+        return Capture(*_finish(run), run.convention, session.written)
+
+
+@contextlib.contextmanager
+def undone(model: Any, written: Iterable[Tensor]) -> Iterator[None]:
+    """Run a model that has been captured, or a form of it, and leave no trace of the call."""
+    with patches.LOCK:
+        snapshot, backups, python_rng = Snapshot(model, lambda module: False), Backups(), PythonRng()
+        for tensor in written:
+            backups.save(tensor)
+        try:
+            with rng_preserved(), torch.no_grad():
+                yield
+        finally:
+            backups.restore()
+            snapshot.restore()
+            python_rng.restore()
 
 
 class _Session:
@@ -50,7 +67,7 @@ class _Session:
     ) -> None:
         self._call = (model, args, kwargs, options)
         self.snapshot = self._take_snapshot()
-        self._buffers_change = False
+        self.written: list[Tensor] = []
 
     def _take_snapshot(self) -> Snapshot:
         model, *_, options = self._call
@@ -71,7 +88,7 @@ class _Session:
             finally:
                 backups.restore()
                 drew = python_rng.restore()
-            self._buffers_change |= bool(backups)
+            self.written += backups.tensors
             if not drew:
                 return run
             snapshot.restore()
@@ -122,13 +139,12 @@ class _Session:
             return False
         finally:
             left.restore()
-        comparison = settle.Comparison(first, second, buffers_change=self._buffers_change)
+        comparison = settle.Comparison(first, second, buffers_change=bool(self.written))
         if not (steady and comparison.same_computation()):
             return False
         if comparison.depends_on_sizes():
-            inputs = zip(first.convention.tensor_patterns(), first.input_origins, strict=True)
-            for pattern, origin in inputs:
-                pattern.shape = tuple(first.tape.node(origin).meta["tensor_meta"].shape)
+            for pattern in first.convention.tensor_patterns():
+                pattern.shape = pattern.sample_shape
         return True
 
 
@@ -149,18 +165,16 @@ def _make_inputs(run: Run, change: Change, before: Any) -> None:
         metadata.set_result(node, tensor)
         run.input_origins.append(node)
         if isinstance(tensor, nn.Parameter):
-            pattern.shape = tuple(tensor.shape)  # a parameter's sizes are not tracked
+            pattern.shape = pattern.sample_shape  # a parameter's sizes are not tracked
         if isinstance(constant := tape.origin_of(tensor), fx.Node):
             constant.replace_all_uses_with(node)
             run.outputs = [node if output is constant else output for output in run.outputs]
 
 
-def _finish(run: Run) -> Capture:
+def _finish(run: Run) -> tuple[fx.Graph, dict[str, Any]]:
     tape, convention, graph = run.tape, run.convention, run.tape.graph
     for index, origin in enumerate(run.input_origins):
-        node = origin if isinstance(origin, fx.Node) else origin.node
-        if node is not None:
-            node.meta["input_index"] = index
+        tape.node(origin).meta["input_index"] = index
     plain = convention.result.is_plain() and not convention.updates and not convention.state
     convention.returns_result = plain and not run.options.flat_outputs
     returned = convention.result.fill(run.outputs) if convention.returns_result else run.outputs
@@ -170,4 +184,4 @@ def _finish(run: Run) -> Capture:
     metadata.remove_dead_nodes(graph)
     named = {node.target for node in graph.nodes if node.op in ("get_attr", "call_module")}
     attributes = {path: value for path, value in tape.attributes.used.items() if path in named}
-    return Capture(graph, attributes, convention)
+    return graph, attributes

@@ -18,6 +18,7 @@ from acc import acc_tracer, acc_utils, structure
 from acc.capture import spellings
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16)
+REORDERED = ("nn.functional.multi_head_attention_forward",)
 UNDEFINED_VALUES = ("empty", "empty_like", "new_empty")
 
 
@@ -65,15 +66,23 @@ def check(info, form, sample, convert):
     actual = outcome(converted, tensors)
     if info.name in UNDEFINED_VALUES:
         expected, actual = (torch.zeros_like(result) for result, _ in (expected, actual))
-    if isinstance(expected[0] if info.name not in UNDEFINED_VALUES else None, torch.dtype | str):
-        assert actual[0] == expected[0]
-    elif expected is not None:
-        torch.testing.assert_close(without_none(actual), without_none(expected), equal_nan=True)
+    try:
+        torch.testing.assert_close(numbers(actual), numbers(expected), equal_nan=True)
+    except AssertionError:
+        # A decomposition rounds in another order. On an ill-conditioned sample that shows, so
+        # there it must match in double precision, where rounding cannot hide a wrong formula.
+        if info.name not in REORDERED or tensors[0].dtype != torch.float32:
+            raise
+        return check(info, form, sample.transform(to_double), convert)
     calls = [node for node in converted.graph.nodes if node.op.startswith("call_")]
     return all(map(acc_utils.is_acc_op, calls))
 
 
-def without_none(value):
+def to_double(value):
+    return value.double() if getattr(value, "dtype", None) == torch.float32 else value
+
+
+def numbers(value):
     return [leaf for leaf in structure.leaves(value) if leaf is not None]
 
 

@@ -1,0 +1,82 @@
+"""Whether two runs of a model agree: the one place that holds tolerances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acc import structure
+
+# The largest error allowed, as a share of the largest finite value in the tensor. Eager float32
+# is itself up to 1e-4 from float64 on deep networks.
+TOLERANCES = {
+    torch.float64: 1e-9,
+    torch.float32: 1e-3,
+    torch.float16: 2e-2,
+    torch.bfloat16: 1e-1,
+}
+_FLOOR = 1e-2  # a result of cancellation is as inexact as its terms, which are seldom smaller
+
+
+def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a call's result, and of its arguments as the call left them."""
+    args, kwargs = structure.map_leaves((args, kwargs), lambda leaf: leaf)
+    result = model(*args, **kwargs)
+    return structure.map_leaves(  # type: ignore[no-any-return]
+        {"the result": result, "args": args, "kwargs": kwargs},
+        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf,
+    )
+
+
+def difference(expected: dict[str, Any], actual: dict[str, Any], *, values: bool = True) -> str | None:
+    """How two outcomes first differ, if they do."""
+    found = (_difference(expected[name], actual[name], (name,), values) for name in expected)
+    return next(filter(None, found), None)
+
+
+def _difference(expected: Any, actual: Any, path: structure.Path, values: bool) -> str | None:
+    where = structure.describe_path(path)
+    if isinstance(expected, Tensor) and isinstance(actual, Tensor):
+        problem = _tensor_difference(expected, actual, values)
+        return problem and f"{where} {problem}"
+    if expected.__class__ is not actual.__class__:
+        return f"{where} is a {type(actual).__name__}, not a {type(expected).__name__}"
+    parts, others = structure.children(expected), structure.children(actual)
+    if parts is None or others is None:
+        if isinstance(expected, float):
+            same = _tensor_difference(torch.tensor(expected), torch.tensor(actual), values) is None
+        else:
+            same = not (values and isinstance(expected, structure.SCALARS)) or expected == actual
+        return None if same else f"{where} is {actual!r}, not {expected!r}"
+    if parts.keys() != others.keys():
+        return f"{where} has the entries {list(others)}, not {list(parts)}"
+    found = (_difference(part, others[key], (*path, key), values) for key, part in parts.items())
+    return next(filter(None, found), None)
+
+
+def _tensor_difference(expected: Tensor, actual: Tensor, values: bool) -> str | None:
+    if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
+        return f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
+    if not values or not expected.numel() or expected.is_meta:
+        return None
+    if expected.is_quantized:
+        expected, actual = expected.dequantize(), actual.dequantize()
+    expected, actual = expected.to_dense(), actual.to_dense()
+    if expected.is_complex():
+        expected, actual = (torch.view_as_real(t.resolve_conj()) for t in (expected, actual))
+    wrong = expected != actual
+    if expected.dtype in TOLERANCES:
+        scale = float(expected.nan_to_num(0, 0, 0).abs().max())
+        allowed = TOLERANCES[expected.dtype] * max(scale, _FLOOR)
+        wrong = ~torch.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
+    if not wrong.any():
+        return None
+    first = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"differs in {int(wrong.sum())} of {wrong.numel()} values; at {list(first)} it is "
+        f"{actual[first].item()}, not {expected[first].item()}"
+    )

@@ -1,0 +1,31 @@
+"""Choosing how to compute a convolution, from its shape.
+
+Costs are in multiply-adds at the processor's peak. The constants were measured on two Ice Lake
+cores with AVX-512.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+
+# Reading one weight from main memory takes as long as this many multiply-adds.
+_WEIGHT_READ = 20
+# Transforming one channel of one point of a tile, on the way in or out.
+_TRANSFORM = 24
+
+
+def winograd_tile(images: int, height: int, width: int, channels: int, out_channels: int) -> int | None:
+    """The best output tile for a 3x3 convolution with stride 1, or None to compute it directly."""
+    if os.environ.get("ACC_CPU_WINOGRAD") == "0":
+        return None
+
+    def cost(rows: int, points: int) -> float:
+        # Weights are prefetched during the arithmetic, which hides most of the smaller of the two.
+        return points * channels * out_channels * math.hypot(rows, _WEIGHT_READ)
+
+    costs: dict[int | None, float] = {None: cost(images * height * width, 9)}
+    for m in (2, 4):
+        tiles, points = images * math.ceil(height / m) * math.ceil(width / m), (m + 2) ** 2
+        costs[m] = cost(tiles, points) + _TRANSFORM * tiles * points * (channels + out_channels)
+    return min(costs, key=costs.__getitem__)

@@ -1,0 +1,225 @@
+"""What a backend is made of. The built-in ones use nothing that a plug-in cannot."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from acc import acc_ops, metadata
+from acc.errors import UsageError
+from acc.registry import OPS, Function, Trait
+from acc.source import Source
+from lowering.weights import Weight, Weights
+from passes import Pass, analysis, rule
+from passes.builder import env_of
+from passes.rewrite import Rule
+from passes.shapes import Shaped, sizes
+from passes.shapes.inference import symbolic
+
+Check = Callable[[fx.Node], str | None]  # the reason for refusing a node, or None
+Program = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A symbol's value on a call is `(inputs[index].shape[dim] - offset) // scale`."""
+
+    index: int
+    dim: int
+    scale: int = 1
+    offset: int = 0
+
+    def read(self, inputs: Sequence[Tensor]) -> int:
+        return (inputs[self.index].shape[self.dim] - self.offset) // self.scale
+
+
+@dataclass
+class Partition:
+    """A run of nodes that one program computes."""
+
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    symbols: dict[sympy.Symbol, Binding]
+    precision: str | None = None
+
+
+class Builder(abc.ABC):
+    """Builds the program for one partition.
+
+    `input` and `constant` say what a converter gets in place of a tensor, and a converter returns
+    the same for its result (a tuple of them for an op with several). While a converter runs,
+    `node` is the node that it converts.
+    """
+
+    node: fx.Node
+
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
+
+    @property
+    def result(self) -> Shaped:
+        """The shape and dtype of the node being converted."""
+        result: Shaped = symbolic(self.node)
+        return result
+
+    @abc.abstractmethod
+    def input(self, node: fx.Node) -> Any:
+        """Called for each of the partition's inputs, in order."""
+
+    @abc.abstractmethod
+    def constant(self, weight: Weight) -> Any:
+        """Called for each tensor that follows from the weights alone. It has no value yet."""
+
+    @abc.abstractmethod
+    def finish(self, outputs: list[Any]) -> None:
+        """Called once, with the values of the partition's outputs: the time to compile."""
+
+    @abc.abstractmethod
+    def load(self, weights: Weights) -> Program:
+        """The function from the input tensors to the outputs. Called again if weights change.
+
+        It must leave its inputs alone, and return memory that no later call reuses.
+        """
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Callable[..., Any]
+    requires: tuple[Check, ...]
+
+
+@dataclass(eq=False)
+class Backend:
+    """A name, a builder, and a converter for each op that it can run.
+
+    Args:
+        builder: Makes the `Builder` for a partition.
+        devices: The device types of the tensors that it takes; None for any.
+        sizes: "static" if every size must be an int; "symbolic" if a size may be a sympy
+            expression in the partition's symbols; "any" if numbers may also be inputs, and
+            shapes may depend on data.
+        requires: Checks that every node must pass.
+        precisions: The values of `lower(precision=)` that it offers.
+        passes: Run after the standard ones.
+        check_available: Raises `BuildError` if this machine lacks something that it needs.
+    """
+
+    name: str
+    builder: Callable[[Partition], Builder]
+    devices: Sequence[str] | None = ("cpu",)
+    sizes: Literal["static", "symbolic", "any"] = "static"
+    requires: Sequence[Check] = ()
+    precisions: Sequence[str] = ()
+    passes: list[Pass] = field(default_factory=list)
+    check_available: Callable[[], object] = lambda: None
+    converters: dict[Callable[..., Any], Converter] = field(default_factory=dict, init=False)
+    decompositions: dict[Callable[..., Any], Rule] = field(default_factory=dict, init=False)
+
+    def converter(
+        self, *ops: Callable[..., Any], requires: Iterable[Check] = ()
+    ) -> Callable[[Function], Function]:
+        """Register `convert(builder, **kwargs)` for calls of `ops` that pass every check."""
+        _require_ops(ops)
+
+        def register(convert: Function) -> Function:
+            self.converters |= dict.fromkeys(ops, Converter(convert, tuple(requires)))
+            return convert
+
+        return register
+
+    def decomposition(self, op: Callable[..., Any]) -> Callable[[Function], Function]:
+        """Register `decompose(node, **kwargs)`, which writes `op` in other acc ops.
+
+        It is used for the calls that no converter takes, if all the new ops are taken.
+        """
+        _require_ops([op])
+
+        def register(decompose: Function) -> Function:
+            def unless_converted(root: fx.Node, **kwargs: Any) -> Any:
+                wanted = self.refusal(root) is not None and not analysis.is_constant(root)
+                return decompose(root, **kwargs) if wanted else None
+
+            unless_converted.__name__ = decompose.__name__
+            self.decompositions[op] = rule(op)(unless_converted)
+            return decompose
+
+        return register
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why this backend cannot run a node, or None if it can."""
+        converter = self.converters.get(node.target) if callable(node.target) else None
+        if reason := node.meta.get("in_place"):
+            return f"its tensor is changed in place, and {reason}"
+        if converter is None:
+            known = callable(node.target) and node.target in OPS
+            return "there is no converter for it" if known else "it is not an acc op"
+        checks = (self._check_sizes, *self.requires, *converter.requires)
+        return next(filter(None, (check(node) for check in checks)), None)
+
+    def _check_sizes(self, node: fx.Node) -> str | None:
+        if self.sizes == "any":
+            return None
+        found = []
+        for each in (node, *node.all_input_nodes):
+            if "tensor_meta" in each.meta:
+                found += [size for t in analysis.tensors_of(symbolic(each)) for size in t.shape]
+            elif not isinstance(symbolic(each), int | sympy.Expr):
+                return f"{each.name} is a Python value that is computed at run time"
+            else:
+                found.append(symbolic(each))
+        if env_of(node.graph.owning_module).depends_on_data(*found):  # type: ignore[arg-type]
+            return "a size depends on data"
+        return None if self.sizes == "symbolic" or sizes.is_static(*found) else "a size is dynamic"
+
+
+def _require_ops(ops: Sequence[Any]) -> None:
+    for op in ops:
+        if op not in OPS:
+            raise UsageError(
+                f"{getattr(op, '__name__', op)!r} is not an acc op",
+                Source.of_caller(),
+                "pass one of acc.acc_ops, or a function given to register_acc_op",
+            )
+
+
+def dtype_in(*dtypes: torch.dtype) -> Check:
+    """Every tensor that the op takes or returns has one of these dtypes."""
+
+    def check(node: fx.Node) -> str | None:
+        tensors = (t for n in (node, *node.all_input_nodes) for t in analysis.tensors_of(symbolic(n)))
+        return next((f"it has a {t.dtype} tensor" for t in tensors if t.dtype not in dtypes), None)
+
+    return check
+
+
+def is_weight(*names: str) -> Check:
+    """These arguments are None, or follow from the weights alone."""
+
+    def check(node: fx.Node) -> str | None:
+        changing = (name for name in names if not analysis.is_constant(node.kwargs.get(name)))
+        return next((f"its {name} is computed at run time" for name in changing), None)
+
+    return check
+
+
+def rank_in(name: str, *ranks: int) -> Check:
+    def check(node: fx.Node) -> str | None:
+        rank = symbolic(node.kwargs[name]).rank  # type: ignore[arg-type]
+        return None if rank in ranks else f"its {name} has rank {rank}"
+
+    return check
+
+
+def argument_in(name: str, *values: Any) -> Check:
+    def check(node: fx.Node) -> str | None:
+        value = node.kwargs.get(name, values[0])
+        return None if value in values else f"its {name} is {value!r}"
+
+    return check

@@ -1,0 +1,92 @@
+"""Facts about a graph that several passes ask for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from acc import acc_ops, metadata
+from acc.registry import Trait
+from passes.shapes.env import Shaped
+
+
+def is_ordered(node: fx.Node) -> bool:
+    """Whether a node must keep its place: it has an effect, or it touches memory that changes.
+
+    `meta["in_place"]` marks the tensors whose writes could not be made pure, with the reason.
+    """
+    return metadata.has_effects(node) or any(
+        "in_place" in touched.meta for touched in (node, *node.all_input_nodes)
+    )
+
+
+def memory_sources(node: fx.Node) -> list[fx.Node]:
+    """The operands whose memory a node's result shares."""
+    if "aliases" not in node.meta or "input_index" in node.meta:
+        return []
+    if metadata.traits(node) & Trait.OPAQUE or "input" not in node.kwargs:
+        return [operand for operand in node.all_input_nodes if "tensor_meta" in operand.meta]
+    source = node.kwargs["input"]
+    return [source] if isinstance(source, fx.Node) else []
+
+
+def escapes(node: fx.Node) -> bool:
+    """Whether the caller, or code that we cannot see into, gets hold of a node's memory."""
+    pending, seen = [node], {node}
+    while pending:
+        current = pending.pop()
+        for user in current.users:
+            if user.op == "output" or "in_place" in user.meta:
+                return True
+            if user not in seen and current in memory_sources(user):
+                seen.add(user)
+                pending.append(user)
+    return False
+
+
+def mark_constant(node: fx.Node) -> None:
+    """Note whether a node follows from the weights alone. Its operands must be marked already."""
+    if node.op == "get_attr":
+        constant = "mutated" not in node.meta
+    else:
+        constant = node.op == "call_function" and all(map(is_constant, node.all_input_nodes))
+    node.meta["constant"] = constant and "tensor_meta" in node.meta and not is_ordered(node)
+
+
+def is_constant(value: Any) -> bool:
+    """True for literals too, and for None."""
+    return not isinstance(value, fx.Node) or bool(value.meta.get("constant"))
+
+
+def is_call(value: Any, *ops: Any) -> bool:
+    return isinstance(value, fx.Node) and value.op == "call_function" and value.target in ops
+
+
+def is_element(node: fx.Node) -> bool:
+    """Whether a node picks from a tuple or another container, and so computes nothing."""
+    picks = is_call(node, acc_ops.getitem, acc_ops.attribute)
+    return picks and not metadata.is_tensor(node.kwargs["input"])
+
+
+def dtype_of(value: Any) -> Any:
+    """None for anything but a tensor."""
+    return value.meta["tensor_meta"].dtype if metadata.is_tensor(value) else None
+
+
+def tensors_of(value: Any) -> list[Shaped]:
+    """The tensors in a symbolic result."""
+    if isinstance(value, tuple | list):
+        return [tensor for item in value for tensor in tensors_of(item)]
+    whole = getattr(value, "whole", value)  # the parts of a split
+    return [whole] if isinstance(whole, Shaped) else []
+
+
+def memory_order(node: fx.Node) -> tuple[int, ...]:
+    """A tensor's dims as they lay in memory in eager, outermost first."""
+    meta = node.meta["tensor_meta"]
+    dims = range(len(meta.shape))
+    if len(meta.stride) != len(meta.shape) or 0 in meta.stride:
+        return tuple(dims)
+    spread = iter(sorted((d for d in dims if meta.shape[d] != 1), key=lambda d: -meta.stride[d]))
+    return tuple(d if meta.shape[d] == 1 else next(spread) for d in dims)

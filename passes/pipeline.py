@@ -1,0 +1,34 @@
+"""The passes that `lower` runs, in order."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from passes.cleanup import merge_common_subexpressions, remove_dead_code, remove_exceptions
+from passes.fold_weights import fold_weights
+from passes.functionalize import functionalize
+from passes.fuse import fuse_epilogues
+from passes.manager import PassManager, fixed_point
+from passes.merge_linears import merge_linears
+from passes.recognize import recognize
+from passes.simplify import log1p, simplify
+from passes.specialize import infer_shapes_pass
+
+
+def default_pipeline(*, dynamic_shapes: Any = None, keep_checks: bool = False) -> PassManager:
+    """A new manager with the standard passes, to run as it is or to edit."""
+    return PassManager(
+        [
+            *([] if keep_checks else [remove_exceptions]),
+            infer_shapes_pass(dynamic_shapes),
+            functionalize,
+            log1p,
+            fixed_point("clean_up", [simplify, merge_common_subexpressions]),
+            recognize,
+            fold_weights,
+            merge_linears,
+            fuse_epilogues,
+            simplify,
+            remove_dead_code,
+        ]
+    )

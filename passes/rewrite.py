@@ -1,0 +1,184 @@
+"""Pattern rewrites, and the one driver that applies them.
+
+    @rule(lambda x: acc_ops.mul(input=x, other=acc_ops.sigmoid(input=x)))
+    def silu(root, x):
+        return acc_ops.silu(input=x)
+
+The pattern is written in acc ops, and its parameters match anything. Arguments that it leaves out
+must be at their defaults, and `add` and `mul` match either way round. A bare op in place of a
+pattern matches every call of it, and passes its arguments. The rule returns what replaces `root`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from acc import acc_ops, metadata
+from acc.errors import PassError
+from acc.registry import OPS, Op, active
+from passes import analysis
+from passes.builder import Builder, building
+from passes.manager import Pass
+from passes.shapes import sizes
+from passes.shapes.inference import shape_of
+
+Bindings = dict[str, Any]
+_COMMUTATIVE = (acc_ops.add, acc_ops.mul)
+_REWRITES_PER_NODE = 20  # more than this means that rules undo each other
+
+
+class DeclineError(Exception):
+    """A rule matched but does not apply."""
+
+
+def require(condition: Any, reason: str) -> None:
+    """Decline the rewrite unless `condition` holds. The reason is kept, to explain the miss."""
+    if not condition:
+        raise DeclineError(reason)
+
+
+@dataclass(frozen=True)
+class _Variable:
+    name: str
+
+
+@dataclass(frozen=True)
+class _Call:
+    op: Callable[..., Any]
+    kwargs: dict[str, Any]
+
+
+class _PatternRecorder:
+    def record(self, op: Op, kwargs: dict[str, Any]) -> _Call:
+        return _Call(op.function, op.complete(kwargs))
+
+
+def _compile(pattern: Callable[..., Any]) -> _Call:
+    if pattern in OPS:
+        return _Call(pattern, {name: _Variable(name) for name in OPS[pattern].parameters})
+    previous, active.recording = active.recording, _PatternRecorder()
+    try:
+        tree: _Call = pattern(*map(_Variable, inspect.signature(pattern).parameters))
+    finally:
+        active.recording = previous
+    return tree
+
+
+def _match(pattern: Any, value: Any, bound: Bindings, calls: list[fx.Node]) -> Iterator[tuple[Bindings, list[fx.Node]]]:
+    """Every way in which `value` fits: the variables' values, and the calls that were matched."""
+    if isinstance(pattern, _Variable):
+        if pattern.name not in bound or bound[pattern.name] == value:
+            yield bound | {pattern.name: value}, calls
+    elif not isinstance(pattern, _Call):
+        numbers = all(type(x) in (int, float) for x in (pattern, value))
+        if math.isclose(pattern, value, rel_tol=1e-7) if numbers else pattern == value:
+            yield bound, calls
+    elif analysis.is_call(value, pattern.op):
+        given = [value.kwargs[name] for name in pattern.kwargs]
+        for operands in [given, given[::-1]][: 1 + (pattern.op in _COMMUTATIVE)]:
+            ways = [(bound, [*calls, value])]
+            for part, operand in zip(pattern.kwargs.values(), operands, strict=True):
+                ways = [found for way in ways for found in _match(part, operand, *way)]
+            yield from ways
+
+
+@dataclass(frozen=True)
+class Rule:
+    patterns: tuple[_Call, ...]
+    replace: Callable[..., Any]
+
+
+def rule(*patterns: Callable[..., Any]) -> Callable[[Callable[..., Any]], Rule]:
+    """Declare a rewrite. Any one of the patterns may match."""
+    return functools.partial(Rule, tuple(map(_compile, patterns)))
+
+
+def rewrite_pass(name: str, rules: Sequence[Rule], *, after: Sequence[str] = ()) -> Pass:
+    """A pass that applies `rules` until none matches."""
+    run = functools.partial(apply_rules, rules=rules)
+    return Pass(name, run, needs=("infer_shapes", "functionalize"), after=tuple(after))
+
+
+def apply_rules(module: fx.GraphModule, rules: Sequence[Rule]) -> bool:
+    by_op: dict[Any, list[tuple[_Call, Rule]]] = {}
+    for each in rules:
+        for pattern in each.patterns:
+            by_op.setdefault(pattern.op, []).append((pattern, each))
+    pending, applied = deque(module.graph.nodes), Counter[str]()
+    budget = _REWRITES_PER_NODE * len(pending)
+    erased: set[fx.Node] = set()
+    while pending:
+        node = pending.popleft()
+        for pattern, each in by_op.get(node.target, ()) if node not in erased else ():
+            users = list(node.users)
+            if (added := _attempt(module, node, pattern, each)) is not None:
+                erased.update(erase_if_dead(node))
+                pending.extendleft(reversed(added))
+                pending.extend(users)
+                applied[each.replace.__name__] += 1
+                break
+        if applied.total() > budget:
+            looping = ", ".join(name for name, _ in applied.most_common(2))
+            raise PassError(f"rewriting does not end; the busiest rules are {looping}", hint="make sure that no rule undoes another")
+    return bool(applied)
+
+
+def _attempt(module: fx.GraphModule, root: fx.Node, pattern: _Call, each: Rule) -> list[fx.Node] | None:
+    """The nodes that were added, or None if the rule did not apply."""
+    for bound, calls in _match(pattern, root, {}, []):
+        with building(module, before=root) as builder:
+            try:
+                require(not any(map(analysis.is_ordered, calls)), "it touches memory that changes")
+                shared = [n for n in calls[1:] if not set(n.users) <= set(calls)]
+                require(not shared, f"{shared[0].name if shared else ''} has another user")
+                replacement = each.replace(root, **bound)
+                if replacement is None:
+                    builder.undo()
+                    continue
+                substitute(builder, {root: replacement})
+            except DeclineError as reason:
+                builder.undo()
+                root.meta["declined"] = root.meta.get("declined", {}) | {each.replace.__name__: str(reason)}
+                continue
+        return builder.added
+    return None
+
+
+def substitute(builder: Builder, replacements: dict[fx.Node, fx.Node]) -> None:
+    """Hand each node's users to its replacement, or decline if that would do harm."""
+    accepts = builder.module.meta.get("accepts", lambda node: True)
+    for node in builder.added:
+        require(not analysis.is_ordered(node), "it touches memory that changes")
+        computed = "tensor_meta" in node.meta and not analysis.is_constant(node)
+        require(not computed or accepts(node), f"the backend would refuse {node.name}")
+    for old, new in replacements.items():
+        if metadata.is_tensor(old):
+            require(analysis.dtype_of(new) == analysis.dtype_of(old), "the dtype would change")
+            shapes = shape_of(old), shape_of(new)
+            same = len(shapes[0]) == len(shapes[1]) and all(map(sizes.same, *shapes))
+            require(same, "the shape would change")
+    for old, new in replacements.items():
+        if new in builder.added:
+            new.meta["tensor_meta"] = old.meta["tensor_meta"]  # for eager's strides
+        old.replace_all_uses_with(new)
+
+
+def erase_if_dead(node: fx.Node) -> list[fx.Node]:
+    """Erase a node with no users, and whatever only it used. Returns them."""
+    erased, pending = [], [node]
+    while pending:
+        node = pending.pop()
+        kept = node.users or node.op == "placeholder" or "input_index" in node.meta
+        if not kept and node not in erased and not metadata.has_effects(node):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
+            erased.append(node)
+    return erased

@@ -1,0 +1,10 @@
+"""One symbolic shape rule per op family.
+
+A rule takes the `ShapeEnv` and the op's arguments, with a `Shaped` for each tensor and a size for
+each integer, and returns the same for the result.
+"""
+
+from passes.shapes.rules import indexing, layers, reductions, scalars, views  # noqa: F401
+from passes.shapes.rules.table import RULES, apply_rule
+
+__all__ = ["RULES", "apply_rule"]

@@ -1,0 +1,145 @@
+"""Sizes, arithmetic on them, and tensors made from them."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from typing import Any
+
+import sympy
+
+from acc.acc_ops.scalars import SCALAR_FUNCTIONS
+from passes.shapes import sizes
+from passes.shapes.env import Condition, Shaped, ShapeEnv, UnknownError
+from passes.shapes.rules.table import rule, shaped
+from passes.shapes.sizes import Size
+
+
+class Ratio:
+    """The float `numerator / denominator`, kept so that its floor and ceiling stay exact."""
+
+    def __init__(self, numerator: Size, denominator: Size) -> None:
+        self.numerator, self.denominator = numerator, denominator
+
+
+def _is_size(value: Any) -> bool:
+    return type(value) is int or isinstance(value, sympy.Expr)
+
+
+def _is_known(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_known, value))
+    return isinstance(value, int | float)
+
+
+@rule("size")
+def _size(env: ShapeEnv, *, input: Shaped) -> Any:
+    return input.shape
+
+
+@rule("scalar")
+def _scalar(env: ShapeEnv, *, op: str, operands: Any) -> Any:
+    if _is_known(operands) or (op == "len" and isinstance(operands[0], tuple | list)):
+        return SCALAR_FUNCTIONS[op](*operands)
+    if op == "len" and hasattr(operands[0], "length"):
+        return operands[0].length
+    if op in ("eq", "ne") and all(isinstance(operand, tuple) for operand in operands):
+        differing = [(a, b) for a, b in zip(*operands, strict=True) if not sizes.same(a, b)]
+        if len(differing) > 1:
+            raise UnknownError
+        return _scalar(env, op=op, operands=differing[0]) if differing else op == "eq"
+    if isinstance(ratio := operands[0], Ratio) and op in ("floor", "ceil"):
+        divide = env.floor_div if op == "floor" else env.ceil_div
+        return divide(ratio.numerator, ratio.denominator)
+    if not all(map(_is_size, operands)):
+        raise UnknownError
+    return _on_sizes(env, op, *operands)
+
+
+def _on_sizes(env: ShapeEnv, op: str, a: Size, b: Size = None) -> Any:
+    if op in ("eq", "ne", "lt", "le", "gt", "ge"):
+        outcome = env.decide(op, a, b)
+        return Condition(op, a, b) if outcome is None else outcome
+    if op in ("add", "sub", "mul") or (op == "pow" and type(b) is int and b >= 0):
+        return sizes.simplest(SCALAR_FUNCTIONS[op](a, b))
+    if op in ("floordiv", "mod"):
+        quotient = env.floor_div(a, b)
+        return quotient if op == "floordiv" else sizes.simplest(sympy.expand(a - quotient * b))
+    if op in ("min", "max"):
+        return env.minimum(a, b) if op == "min" else env.maximum(a, b)
+    if op in ("neg", "abs"):
+        return -a if op == "neg" else env.maximum(a, -a)
+    if op == "truediv" and env.decide("gt", b, 0):
+        return Ratio(a, b)
+    if op in ("floor", "ceil", "trunc"):
+        return a
+    raise UnknownError
+
+
+@rule("item tolist truth equal allclose strides is_contiguous attribute")
+def _not_a_shape(env: ShapeEnv, **_: Any) -> Any:
+    raise UnknownError
+
+
+@rule("guard guard_disjoint")
+def _guard(env: ShapeEnv, **_: Any) -> None:
+    return None
+
+
+@rule("full rand randn")
+def _sized(env: ShapeEnv, *, size: Any, **_: Any) -> Shaped:
+    for extent in size:
+        env.require("ge", extent, 0, "a size of {} is negative")
+    return shaped(size)
+
+
+@rule("tensor")
+def _tensor(env: ShapeEnv, *, data: Any, **_: Any) -> Shaped:
+    shape = []
+    while isinstance(data, tuple | list):
+        shape.append(len(data))
+        data = data[0] if data else None
+    return shaped(shape)
+
+
+@rule("arange")
+def _arange(env: ShapeEnv, *, start: Any, end: Any, step: Any, **_: Any) -> Shaped:
+    if _is_known((start, end, step)):
+        return shaped([math.ceil((end - start) / step)])
+    start, end, step = (int(x) if _is_whole(x) else x for x in (start, end, step))
+    if not all(map(_is_size, (start, end, step))):
+        raise UnknownError
+    span, step = (end - start, step) if env.assume("gt", step, 0) else (start - end, -step)
+    env.require("ge", span, 0, "the range runs against its step")
+    return shaped([env.ceil_div(span, step)])
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, float) and value.is_integer()
+
+
+@rule("linspace")
+def _linspace(env: ShapeEnv, *, steps: Size, **_: Any) -> Shaped:
+    return shaped([steps])
+
+
+@rule("tril_indices")
+def _tril_indices(env: ShapeEnv, *, row: Size, col: Size, offset: Size, **_: Any) -> Shaped:
+    def triangle(side: Size) -> Size:
+        side = env.maximum(side, 0)
+        return env.floor_div(side * (side + 1), 2)
+
+    # The triangle under the diagonal, less its parts above the first row and past the last column.
+    count = triangle(row + offset) - triangle(offset)
+    return shaped([2, count - triangle(row + offset - col) + triangle(offset - col)])
+
+
+def scaled(env: ShapeEnv, size: Size, factor: Any) -> Size:
+    """`floor(size * factor)` in floating point, as interpolation computes it."""
+    if _is_known((size, factor)):
+        return math.floor(size * factor)
+    if _is_size(factor):
+        return size * factor
+    if not _is_known(factor) or (exact := Fraction(factor)).denominator > 1024:
+        raise UnknownError  # the product's rounding decides
+    return env.floor_div(size * exact.numerator, exact.denominator)
