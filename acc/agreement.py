@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
-from acc import structure
+from acc import metadata, structure
 
 # The largest error allowed, as a share of the largest finite value in the tensor. Eager float32
 # is itself up to 1e-4 from float64 on deep networks.
@@ -32,36 +32,46 @@ def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) 
     )
 
 
-def difference(expected: dict[str, Any], actual: dict[str, Any], *, values: bool = True) -> str | None:
-    """How two outcomes first differ, if they do."""
-    found = (_difference(expected[name], actual[name], (name,), values) for name in expected)
+def difference(
+    expected: dict[str, Any], actual: dict[str, Any], *, values: bool = True, slack: float = 0
+) -> str | None:
+    """How two outcomes first differ, if they do. `slack` is an absolute error to allow besides."""
+    slack = slack if values else math.inf
+    found = (_difference(expected[name], actual[name], (name,), slack) for name in expected)
     return next(filter(None, found), None)
 
 
-def _difference(expected: Any, actual: Any, path: structure.Path, values: bool) -> str | None:
+def quantization_step(graph: fx.Graph) -> float:
+    """The coarsest step in a graph. A value on the edge of two steps may round to either."""
+    metas = (node.meta["tensor_meta"] for node in graph.nodes if metadata.is_tensor(node))
+    scales = [meta.qparams["scale"] for meta in metas if meta.is_quantized]
+    return max((max(scale) if isinstance(scale, list) else scale for scale in scales), default=0.0)
+
+
+def _difference(expected: Any, actual: Any, path: structure.Path, slack: float) -> str | None:
     where = structure.describe_path(path)
     if isinstance(expected, Tensor) and isinstance(actual, Tensor):
-        problem = _tensor_difference(expected, actual, values)
+        problem = _tensor_difference(expected, actual, slack)
         return problem and f"{where} {problem}"
     if expected.__class__ is not actual.__class__:
         return f"{where} is a {type(actual).__name__}, not a {type(expected).__name__}"
     parts, others = structure.children(expected), structure.children(actual)
     if parts is None or others is None:
         if isinstance(expected, float):
-            same = _tensor_difference(torch.tensor(expected), torch.tensor(actual), values) is None
+            same = _tensor_difference(torch.tensor(expected), torch.tensor(actual), slack) is None
         else:
-            same = not (values and isinstance(expected, structure.SCALARS)) or expected == actual
+            same = math.isinf(slack) or not isinstance(expected, structure.SCALARS) or expected == actual
         return None if same else f"{where} is {actual!r}, not {expected!r}"
     if parts.keys() != others.keys():
         return f"{where} has the entries {list(others)}, not {list(parts)}"
-    found = (_difference(part, others[key], (*path, key), values) for key, part in parts.items())
+    found = (_difference(part, others[key], (*path, key), slack) for key, part in parts.items())
     return next(filter(None, found), None)
 
 
-def _tensor_difference(expected: Tensor, actual: Tensor, values: bool) -> str | None:
+def _tensor_difference(expected: Tensor, actual: Tensor, slack: float) -> str | None:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
-    if not values or not expected.numel() or expected.is_meta:
+    if math.isinf(slack) or not expected.numel() or expected.is_meta:
         return None
     if expected.is_quantized:
         expected, actual = expected.dequantize(), actual.dequantize()
@@ -71,7 +81,7 @@ def _tensor_difference(expected: Tensor, actual: Tensor, values: bool) -> str | 
     wrong = expected != actual
     if expected.dtype in TOLERANCES:
         scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-        allowed = TOLERANCES[expected.dtype] * max(scale, _FLOOR)
+        allowed = TOLERANCES[expected.dtype] * max(scale, _FLOOR) + slack
         wrong = ~torch.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
     if not wrong.any():
         return None

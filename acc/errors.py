@@ -9,6 +9,7 @@ __all__ = [
     "BuildError",
     "GuardError",
     "PassError",
+    "RunError",
     "ShapeError",
     "TraceError",
     "UnsupportedOpError",
@@ -59,6 +60,10 @@ class UnsupportedOpError(AccError, NotImplementedError):
 
 class BuildError(AccError, RuntimeError):
     """A backend lacks a tool that it needs, or the tool failed."""
+
+
+class RunError(AccError, RuntimeError):
+    """A backend's program failed on a call, as eager would on an index out of range."""
 
 
 class VerificationError(AccError, RuntimeError):

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch._functorch.vmap as _vmap
 from torch import Tensor, nn
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 no_torch_function = torch._C.DisableTorchFunction
+with_torch_function = torch._C._EnableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
 OpOverload = torch._ops.OpOverload
@@ -60,19 +62,13 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage()
 
 
-def change_detector(tensors: list[Tensor]) -> Callable[[], bool]:
-    """A quick test of whether any of the tensors has been written to, or given new memory.
+# A count of a tensor's in-place writes. It misses those through `.data`.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
-    torch counts no writes through `.data`, and none to a tensor made in inference mode.
-    """
-    counted = [tensor for tensor in tensors if not tensor.is_inference()]
-    dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
 
-    def state() -> Any:
-        return [tensor._version for tensor in counted], [tensor.data_ptr() for tensor in dense]
-
-    initial = state()
-    return lambda: state() != initial
+def is_module_state(value: Any) -> bool:
+    """Whether an input of a Dynamo graph is a module's buffer, as opposed to an argument."""
+    return bool(getattr(value, "_dynamo_static_input_type", None))
 
 
 def overrides_torch_function(cls: type) -> bool:
@@ -128,3 +124,8 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
 def native_library_path() -> str:
     """A library through which everything that torch links to can be looked up."""
     return str(torch._C.__file__)
+
+
+def device_constructors() -> Any:
+    """The functions that make a tensor from nothing, and take a `device`."""
+    return _device._device_constructors()

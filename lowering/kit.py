@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import sympy
@@ -87,6 +88,10 @@ class Builder(abc.ABC):
 
         It must leave its inputs alone, and return memory that no later call reuses.
         """
+
+    def export(self, path: Path, weights: Weights, inputs: list[str], outputs: list[str]) -> None:
+        """Write the program to a file, if the backend has a format. The lists are names to use."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)

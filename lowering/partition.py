@@ -99,6 +99,8 @@ def _dependencies(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
             guards.append(node)
         elif analysis.is_ordered(node):
             dependencies[node].update(last_effect, guards[-1:])
+            if analysis.is_write_back(node) and not any(map(analysis.is_write_back, last_effect)):
+                dependencies[node] = set(dependencies) - {node}  # all that read the old values
             last_effect = [node]
     dependencies[graph.output_node()] = set(dependencies) - {graph.output_node()}
     return dependencies
@@ -143,11 +145,11 @@ def _partition(
         if places[operand] is not Place.LOAD and ("tensor_meta" in operand.meta or backend.sizes == "any")
     ]
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    symbols = {} if backend.sizes == "any" else _bind_symbols(module, [*operands, *nodes], inputs)
+    symbols = {} if backend.sizes == "any" else bind_symbols(module, [*operands, *nodes], inputs)
     return Partition(nodes, inputs, outputs, symbols)
 
 
-def _bind_symbols(module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node]) -> dict[Any, Binding]:
+def bind_symbols(module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node]) -> dict[Any, Binding]:
     """Find each symbol in the size of an input, adding the graph's own input if none has it."""
     env = env_of(module)
     used: set[Any] = set()

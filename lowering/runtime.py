@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -13,11 +14,11 @@ from acc.capture import autocast
 from acc.errors import UsageError
 from acc.registry import active
 from acc.source import Source
-from acc.torch_private import change_detector
 from acc.traced import TracedModule
+from lowering.export import export
 from lowering.report import Report
 from lowering.stitch import Stitched
-from lowering.weights import Weights
+from lowering.weights import Weights, change_detector
 
 
 class LoweredModule(nn.Module):
@@ -58,9 +59,13 @@ class LoweredModule(nn.Module):
             return convention.leave(self._program(*inputs), found)
         with torch.no_grad(), autocast.switched(convention.autocast, on=False):
             outputs = self._program(*inputs)
-        if needing_grad := [tensor for tensor in found.tensors if tensor.requires_grad]:
-            outputs = _refuse_backward(outputs, needing_grad)
+        if torch.is_grad_enabled():
+            outputs = refuse_backward(outputs, found.tensors)
         return convention.leave(outputs, found)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole model in its backend's format, such as an .onnx file."""
+        export(self._optimized, self._stitched.backend, path)
 
     def _apply(self, fn: Any, recurse: bool = True) -> LoweredModule:
         for pattern in self._convention.tensor_patterns():
@@ -87,8 +92,10 @@ class _NoBackward(torch.autograd.Function):
         )
 
 
-def _refuse_backward(outputs: Sequence[Any], inputs: list[Tensor]) -> list[Any]:
+def refuse_backward(outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
     """Without this, a gradient would silently leave out the path through the module."""
+    if not (inputs := [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]):
+        return outputs
     return [
         _NoBackward.apply([output], *inputs)
         if isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())

@@ -54,7 +54,7 @@ class Stitched:
 
     def __init__(self, module: fx.GraphModule, plan: Plan, backend: Backend) -> None:
         self.builders = [convert(partition, backend) for partition in plan.partitions]
-        self._module, self._plan = module, plan
+        self.backend, self._module = backend, module
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, fx.Node] = {}
         self._objects: list[Any] = []  # builders, weights and the module's own attributes

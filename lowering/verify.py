@@ -28,7 +28,8 @@ def verify(
             outcomes.append(agreement.outcome(candidate, *call))
     expected, actual = outcomes
     problem = agreement.difference(expected, actual, values=False)
-    problem = problem or agreement.difference(*_without_random(expected, actual, optimized))
+    steady, step = _without_random(expected, actual, optimized), agreement.quantization_step(optimized.graph)
+    problem = problem or agreement.difference(*steady, slack=step)
     if problem:
         raise VerificationError(
             f"the {lowered.report.backend} backend disagrees with eager on the sample: {problem}",

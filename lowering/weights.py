@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
 from acc import metadata
+from acc.torch_private import version_of
 from passes.shapes.inference import symbolic
 
 
@@ -63,3 +67,35 @@ class Weights:
     def sources(self) -> list[Tensor]:
         """The model's own tensors that have been read so far."""
         return list(self._sources.values())
+
+
+def change_detector(tensors: list[Tensor]) -> Callable[[], bool]:
+    """A test, quick enough for every call, of whether any of the tensors has changed.
+
+    torch counts in-place writes, but not those through `.data` or in inference mode. Those are
+    caught by the first, middle and last words of each tensor, which an update of a whole one changes.
+    """
+    counted = [tensor for tensor in tensors if not tensor.is_inference()]
+    dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
+    storages = [tensor.untyped_storage() for tensor in dense]  # held, so that the words stay valid
+    addresses = list(map(Tensor.data_ptr, dense))
+    words = [_words(tensor) for tensor in dense if tensor.is_cpu]
+
+    def state() -> Any:
+        return list(map(version_of, counted)), list(map(np.ndarray.tobytes, words))
+
+    def changed(held: Any = storages) -> bool:
+        return list(map(Tensor.data_ptr, dense)) != addresses or state() != initial
+
+    initial = state()
+    return changed
+
+
+def _words(tensor: Tensor) -> Any:
+    """A live view, made by address because `Tensor.numpy` would stop the tensor from resizing."""
+    available = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
+    count = min(tensor.numel() * tensor.element_size(), available) // 4
+    if not count:
+        return np.empty(0)
+    everything = np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(tensor.data_ptr()))
+    return everything[:: max((count - 1) // 2, 1)]

@@ -3,9 +3,11 @@
 from passes.manager import Pass, PassManager, fixed_point
 from passes.pipeline import default_pipeline
 from passes.rewrite import require, rewrite_pass, rule
+from passes.shape_prop import NodeInfo, shape_prop_pass
 from passes.text import format_graph
 
 __all__ = [
+    "NodeInfo",
     "Pass",
     "PassManager",
     "default_pipeline",
@@ -14,4 +16,5 @@ __all__ = [
     "require",
     "rewrite_pass",
     "rule",
+    "shape_prop_pass",
 ]

@@ -21,6 +21,11 @@ def is_ordered(node: fx.Node) -> bool:
     )
 
 
+def is_write_back(node: fx.Node) -> bool:
+    """Whether a node stores the final value of an input or a buffer, at the end of the graph."""
+    return node.target is acc_ops.copy_ and "for_caller" in node.meta
+
+
 def memory_sources(node: fx.Node) -> list[fx.Node]:
     """The operands whose memory a node's result shares."""
     if "aliases" not in node.meta or "input_index" in node.meta:
@@ -37,7 +42,7 @@ def escapes(node: fx.Node) -> bool:
     while pending:
         current = pending.pop()
         for user in current.users:
-            if user.op == "output" or "in_place" in user.meta:
+            if user.op == "output" or "in_place" in user.meta or is_write_back(user):
                 return True
             if user not in seen and current in memory_sources(user):
                 seen.add(user)

@@ -142,6 +142,22 @@ def gap(a: Tensor, b: Tensor) -> float:
     return float((a - b).abs().max() / (a.abs().max() + 1e-30))
 
 
+def calibrate(model: nn.Module, call: Call) -> None:
+    """Scale each batch norm to its input. With fresh statistics activations vanish, any output is
+    close to any other, and a detector's scores all tie."""
+
+    def fit(norm: Any, args: tuple[Tensor, ...]) -> None:
+        norm.running_var.fill_(args[0].square().mean().clamp(min=1e-6))
+
+    twin = copy.deepcopy(model)  # so that the model's lazy caches stay empty
+    norms = [m for m in twin.modules() if getattr(m, "running_var", None) is not None]
+    for norm in norms:
+        norm.register_forward_pre_hook(fit)
+    if norms:
+        seeded(twin, call)
+        model.load_state_dict(twin.state_dict())
+
+
 def seeded(function: Callable[..., Any], call: Call) -> Any:
     torch.manual_seed(1)
     args, kwargs = copy.deepcopy(call)
@@ -157,6 +173,7 @@ def judge(build: Callable[[], Built]) -> tuple[str, str]:
             if parameter.is_floating_point() and not parameter.any():
                 parameter.normal_(0, 0.02)  # a zero scale or head would hide any fault
         sample, other = draw(), draw()
+        calibrate(model, draw())
         twin = copy.deepcopy(model)  # so that the model's lazy caches stay empty
         expected = seeded(twin, other)
     except Exception:

@@ -13,6 +13,8 @@ from acc import metadata, structure
 from acc.capture import autocast, tracked
 from acc.capture.backups import PythonRng
 from acc.capture.watch import OpaqueCall
+from acc.registry import OPS
+from acc.shape_impls import shape_impl
 from acc.torch_private import no_torch_function
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ def record_opaque(
     operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     with recorder.paused():
         values, named = recorder.placed(_real((args, kwargs)))
+    if recorder.on_meta:
+        run = shape_impl(target if kind == "call_function" and target in OPS else run)
     before = list(structure.leaves((values, named)))
 
     call = watch.call = OpaqueCall(operands)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from acc import acc_ops
@@ -45,6 +46,8 @@ def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> 
             "the model computes gradients, and acc compiles inference only",
             "put the module that does so in leaf_module_list",
         )
+    if name == "device" and recorder.on_meta:
+        return torch.device("cpu")  # so that the graph is one for real inputs
     if name in _DTYPE or (name == "type" and len(args) == 1 and not kwargs):
         recorder.dtype_read_at = recorder.dtype_read_at or tape.source()
     elif name in _RANK:

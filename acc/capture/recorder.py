@@ -23,8 +23,9 @@ from acc.capture.tape import Tape
 from acc.capture.backups import Backups
 from acc.capture.watch import Watch
 from acc.registry import MODULE_MAPPERS, Op, Trait, active
+from acc.shape_impls import ShapeImpls, shape_impl
 from acc.source import Source
-from acc.torch_private import inside_vmap, no_torch_function, overrides_torch_function
+from acc.torch_private import inside_vmap, no_torch_function, overrides_torch_function, with_torch_function
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
@@ -219,7 +220,7 @@ class Recorder(TorchFunctionMode):
                 outside = op.traits & Trait.WRITES and self.watch.before_write(values["input"])
                 if op.traits & Trait.RANDOM:
                     self.generators.before_draw()
-                result = op.run(**self.placed(values, op))
+                result = self._run(op, values)
                 if op.traits & Trait.RANDOM:
                     self.generators.after_draw()
                 if op.traits & (Trait.VIEW | Trait.MAYBE_VIEW) and not op.traits & Trait.WRITES:
@@ -233,6 +234,13 @@ class Recorder(TorchFunctionMode):
             if outside:
                 self.outside_writes.add(node)
             return self._bind(op, node, values["input"] if op.traits & Trait.WRITES else result)
+
+    def _run(self, op: Op, values: _Kwargs) -> Any:
+        values = self.placed(values, op)
+        if not self.on_meta or not any(t.is_meta for t in structure.tensors_in(values)):
+            return op.run(**values)
+        with with_torch_function(), ShapeImpls():
+            return shape_impl(op.function)(**values)
 
     def _without_a_node(self, op: Op, kwargs: _Kwargs) -> Any:
         """Ops on Python values, which tracked numbers and containers record by themselves."""

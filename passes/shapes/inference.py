@@ -44,8 +44,10 @@ def shape_of(node: Any) -> Shape:
 def misfit(node: fx.Node, problem: Exception, operands: Any) -> ShapeError:
     shapes = [str(list(x.shape)) for x in _shaped_in(operands)]
     name = node.meta.get("called") or metadata.target_name(node)
+    if node.op == "call_module" and (root := node.graph.owning_module) is not None:
+        name = f"{type(root.get_submodule(name)).__name__} {name}"
     return ShapeError(
-        f"{name} cannot take {' and '.join(shapes) or 'these arguments'}: {problem}",
+        f"{name} cannot take {' and '.join(shapes)}: {problem}" if shapes else f"{name}: {problem}",
         node.meta.get("source") or _last_frame(node.meta.get("stack_trace")),
         "check the sizes of the inputs, and of the layers before this one",
     )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acc.errors import BuildError
+from acc.errors import RunError
 from acc.torch_private import native_library_path
 from lowering.kit import Binding
 from passes.shapes import sizes
@@ -99,7 +99,7 @@ class NativeProgram:
         status = self._run(array, *pointers, threads, openmp)
         self._idle_arenas.append(arena)
         if status:
-            raise BuildError(f"the native program failed with status {status}")
+            raise RunError(f"the native program failed with status {status}")
         return outputs
 
     def _take_arena(self, floats: int) -> Tensor:

@@ -26,7 +26,8 @@ def slice_bounds(env: ShapeEnv, part: slice, size: Size) -> tuple[Size, Size, Si
     step = 1 if part.step is None else part.step
     env.require("gt", step, 0, "a step of {} is not positive")
     start = clipped(part.start, 0)
-    span = env.maximum(clipped(part.stop, size) - start, 0)
+    stop = clipped(part.stop, size)
+    span = stop if start == 0 else env.maximum(stop - start, 0)
     return start, span if step == 1 else env.ceil_div(span, step), step
 
 

@@ -1,0 +1,14 @@
+"""Standard ONNX, built with the `onnx` package and run by onnxruntime."""
+
+from lowering.backends.onnx import (  # noqa: F401  (they register converters)
+    indexing,
+    layers,
+    pointwise,
+    pooling,
+    quantized,
+    reductions,
+    views,
+)
+from lowering.backends.onnx.builder import backend
+
+__all__ = ["backend"]

@@ -1,0 +1,179 @@
+"""Products, convolutions, norms, attention and recurrent layers."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc import acc_ops as ops
+from lowering import dtype_in, rank_in
+from lowering.backends.onnx.builder import OnnxBuilder, Value, are_literal, converter, is_float32
+from lowering.backends.onnx.reductions import softmax
+from passes.shapes import shape_of, sizes
+
+
+def linear(b: OnnxBuilder, input: Value, weight: Value, bias: Value | None) -> str:
+    product = b.op("MatMul", input, b.transpose(weight, reversed(range(weight.rank))))
+    return b.op("Add", product, bias) if bias else product
+
+
+@converter(ops.linear, requires=[dtype_in(torch.float32, torch.float64)])
+def _linear(b: OnnxBuilder, *, input: Value, weight: Value, bias: Value | None) -> str:
+    return linear(b, input, weight, bias)
+
+
+@converter(ops.matmul)
+def _matmul(b: OnnxBuilder, *, input: Value, other: Value) -> str:
+    return b.op("MatMul", input, other)
+
+
+def _is_explicit(node: fx.Node) -> str | None:
+    return None if "->" in str(node.kwargs["equation"]) else "its equation has no ->"
+
+
+@converter(ops.einsum, requires=[is_float32, _is_explicit])
+def _einsum(b: OnnxBuilder, *, equation: str, operands: Sequence[Value]) -> str:
+    letters = "".join(dict.fromkeys(filter(str.isalpha, equation)))
+    lowercase = str.maketrans(letters, string.ascii_lowercase[: len(letters)])
+    return b.op("Einsum", *operands, equation=equation.translate(lowercase))
+
+
+def convolution(b: OnnxBuilder, *, input: Value, weight: Value, bias: Value | None, **options: Any) -> str:
+    geometry = {
+        "strides": options["stride"],
+        "pads": [*options["padding"]] * 2,
+        "dilations": options["dilation"],
+        "group": options["groups"],
+    }
+    if "output_padding" in options:
+        geometry["output_padding"] = options["output_padding"]
+    batched = input if input.rank == weight.rank else b.reshape(input, (1, *input.shape))
+    kind = "ConvTranspose" if "output_padding" in options else "Conv"
+    result = b.op(kind, batched, weight, *[bias] if bias else (), **geometry)
+    return result if input.rank == weight.rank else b.reshape(result, b.result.shape)
+
+
+GEOMETRY = are_literal("stride", "padding", "dilation", "groups", "output_padding")
+converter(
+    *(getattr(ops, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
+    requires=[is_float32, GEOMETRY],
+)(convolution)
+
+
+def _affine(b: OnnxBuilder, x: str, weight: Any, bias: Any, shape: Sequence[Any]) -> str:
+    x = b.op("Mul", x, b.reshape(weight, shape)) if weight else x
+    return b.op("Add", x, b.reshape(bias, shape)) if bias else x
+
+
+def _standardized(b: OnnxBuilder, x: str, dims: Sequence[int], eps: Any, *, center: bool = True) -> str:
+    """In two passes, so that a large mean does not cancel the variance."""
+    x = b.op("Sub", x, b.reduce("ReduceMean", x, dims)) if center else x
+    variance = b.reduce("ReduceMean", b.op("Mul", x, x), dims)
+    return b.op("Div", x, b.op("Sqrt", b.op("Add", variance, b.cast(eps, torch.float32))))
+
+
+def _per_channel(input: Value) -> list[int]:
+    return [-1, *[1] * (input.rank - 2)]
+
+
+def batch_norm(b: OnnxBuilder, *, input: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, eps: Any) -> str:
+    if running_mean is None:
+        normal = _standardized(b, input, [0, *range(2, input.rank)], eps)
+        return _affine(b, normal, weight, bias, _per_channel(input))
+    ones, zeros = (b.expand(b.cast(value, torch.float32), running_mean.shape) for value in (1, 0))
+    return b.op("BatchNormalization", input, weight or ones, bias or zeros, running_mean, running_var, epsilon=float(eps))
+
+
+converter(ops.batch_norm, requires=[is_float32, are_literal("eps")])(batch_norm)
+
+
+@converter(ops.group_norm, ops.instance_norm, requires=[is_float32])
+def _group_norm(b: OnnxBuilder, *, input: Value, weight: Any, bias: Any, eps: Any, num_groups: Any = None) -> str:
+    grouped = b.reshape(input, (input.shape[0], num_groups or input.shape[1], -1))
+    normal = b.reshape(_standardized(b, grouped, [2], eps), input.shape)
+    return _affine(b, normal, weight, bias, _per_channel(input))
+
+
+@converter(ops.layer_norm, requires=[is_float32, are_literal("eps")])
+def _layer_norm(b: OnnxBuilder, *, input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> str:
+    scale = weight or b.expand(b.cast(1, torch.float32), normalized_shape)
+    return b.op("LayerNormalization", input, scale, *[bias] if bias else (), axis=-len(normalized_shape), epsilon=float(eps))
+
+
+@converter(ops.rms_norm, requires=[is_float32])
+def _rms_norm(b: OnnxBuilder, *, input: Value, normalized_shape: Any, weight: Any, eps: Any) -> str:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    normal = _standardized(b, input, range(-len(normalized_shape), 0), eps, center=False)
+    return _affine(b, normal, weight, None, normalized_shape)
+
+
+@converter(ops.scaled_dot_product_attention, requires=[is_float32])
+def _attention(b: OnnxBuilder, *, query: Value, key: Value, value: Value, attn_mask: Any, **options: Any) -> str:
+    real = torch.float32
+
+    def per_head(x: Value) -> str:
+        if not options["enable_gqa"] or sizes.same(x.shape[-3], query.shape[-3]):
+            return x
+        copies = sizes.floor_div(query.shape[-3], x.shape[-3])
+        spread = b.expand(b.reshape(x, (*x.shape[:-2], 1, *x.shape[-2:])), (copies, 1, 1))
+        return b.reshape(spread, (*x.shape[:-3], query.shape[-3], *x.shape[-2:]))
+
+    keys = b.transpose(per_head(key), [*range(key.rank - 2), key.rank - 1, key.rank - 2])
+    if options["scale"] is None:
+        scale = b.op("Reciprocal", b.op("Sqrt", b.cast(query.shape[-1], real)))
+    else:
+        scale = b.cast(options["scale"], real)
+    scores = b.op("Mul", b.op("MatMul", query, keys), scale)
+    if options["is_causal"]:
+        rows = b.reshape(b.arange(query.shape[-2]), [-1, 1])
+        scores = b.where(b.op("LessOrEqual", b.arange(key.shape[-2]), rows), scores, -math.inf, real)
+    if attn_mask and attn_mask.dtype != torch.bool:
+        scores = b.op("Add", scores, attn_mask)
+    elif attn_mask and options["plain_softmax"]:
+        scores = b.where(attn_mask, scores, -math.inf, real)
+    elif attn_mask:
+        scores = b.op("Add", scores, b.where(attn_mask, 0, -math.inf, real))
+    shares = softmax(b, scores, -1)
+    if attn_mask and not options["plain_softmax"]:
+        hidden = b.cast(b.op("Equal", scores, b.cast(-math.inf, real)), torch.int32)
+        shares = b.where(b.cast(b.reduce("ReduceMin", hidden, [-1]), torch.bool), 0, shares, real)
+    return b.op("MatMul", shares, per_head(value))
+
+
+def _has_no_projection(node: fx.Node) -> str | None:
+    states = node.kwargs["hx"]
+    widths = {shape_of(state)[2] for state in (states if isinstance(states, tuple | list) else [states])}
+    return None if len(widths) == 1 else "it has a projection"
+
+
+@converter(ops.lstm, ops.gru, requires=[is_float32, _has_no_projection])
+def _recurrent(b: OnnxBuilder, *, input: Value, hx: Any, params: Sequence[Value], **options: Any) -> list[str]:
+    is_lstm = b.node.target is ops.lstm
+    states, gates = (hx, [0, 3, 1, 2]) if is_lstm else ([hx], [1, 0, 2])  # ONNX's order of gates
+    ways, each = 1 + options["bidirectional"], 4 if options["has_biases"] else 2
+    hidden = states[0].shape[2]
+
+    def stacked(layer: int, slot: int) -> str:
+        parts = [params[(layer * ways + way) * each + slot] for way in range(ways)]
+        by_gate = b.reshape(b.op("Concat", *parts, axis=0), (ways, len(gates), -1))
+        return b.reshape(b.op("Gather", by_gate, b.literal(gates), axis=1), (ways, *parts[0].shape))
+
+    swap = [1, 0, 2] if options["batch_first"] else [0, 1, 2]
+    x, finals = b.transpose(input, swap), []
+    attributes = {"hidden_size": hidden, "direction": "bidirectional" if ways == 2 else "forward"}
+    for layer in range(options["num_layers"]):
+        bias = b.op("Concat", stacked(layer, 2), stacked(layer, 3), axis=1) if each == 4 else None
+        initial = [b.narrow(state, 0, layer * ways, (layer + 1) * ways) for state in states]
+        operands = (x, stacked(layer, 0), stacked(layer, 1), bias, None, *initial)
+        if is_lstm:
+            x, *final = b.ops(3, "LSTM", *operands, **attributes)
+        else:
+            x, *final = b.ops(2, "GRU", *operands, **attributes, linear_before_reset=1)
+        x = b.reshape(b.transpose(x, [0, 2, 1, 3]), (input.shape[swap[0]], input.shape[swap[1]], -1))
+        finals.append(final)
+    return [b.transpose(x, swap), *(b.op("Concat", *parts, axis=0) for parts in zip(*finals, strict=True))]

@@ -1,0 +1,152 @@
+"""Reductions, scans and orderings. Those that compare lose a NaN in onnxruntime, and get it back."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc import acc_ops as ops
+from lowering import argument_in, dtype_in
+from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, has_dims, is_float32
+from passes import analysis
+from passes.shapes import sizes
+from passes.shapes.inference import symbolic
+
+
+def _dims(input: Value, dim: Any) -> list[int]:
+    given = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
+    return [d % input.rank for d in given] or list(range(input.rank)) if input.rank else []
+
+
+def _any(b: OnnxBuilder, mask: str, dims: list[int], keepdim: bool = True) -> str:
+    return b.cast(b.reduce("ReduceMax", b.cast(mask, torch.int32), dims, keepdim), torch.bool)
+
+
+def _is_float(node: fx.Node) -> str | None:
+    """onnxruntime's other reductions of integers go through floating point."""
+    return None if analysis.dtype_of(node).is_floating_point else "it is a reduction of integers"
+
+
+def _exact_sum(b: OnnxBuilder, x: str, dims: list[int]) -> str:
+    """ReduceSum of integers may round or saturate; the last element of CumSum does not."""
+    for dim in dims:
+        x = b.narrow(b.op("CumSum", x, b.literal(dim)), dim, -1, 2**62)
+    return x
+
+
+@converter(ops.sum)
+def _sum(b: OnnxBuilder, *, input: Value, dim: Any, keepdim: bool, **_: Any) -> str:
+    dtype: Any = b.result.dtype
+    if dtype.is_floating_point:
+        return b.reduce("ReduceSum", b.cast(input, dtype), _dims(input, dim), keepdim)
+    total = _exact_sum(b, b.cast(b.cast(input, dtype), torch.int64), _dims(input, dim))
+    return b.cast(b.reshape(total, b.result.shape), dtype)
+
+
+@converter(ops.mean, ops.prod, requires=[_is_float])
+def _mean_or_prod(b: OnnxBuilder, *, input: Value, dim: Any, keepdim: bool, **_: Any) -> str:
+    kind = "ReduceMean" if b.node.target is ops.mean else "ReduceProd"
+    return b.reduce(kind, b.cast(input, b.result.dtype), _dims(input, dim), keepdim)
+
+
+def _extreme(b: OnnxBuilder, input: Value, largest: bool, dims: list[int], keepdim: bool) -> str:
+    kind = "ReduceMax" if largest else "ReduceMin"
+    if input.dtype == torch.bool:
+        return b.cast(b.reduce(kind, b.cast(input, torch.int32), dims, keepdim), torch.bool)
+    result = b.reduce(kind, input, dims, keepdim)
+    if not input.dtype.is_floating_point:
+        return result
+    return b.where(_any(b, b.op("IsNaN", input), dims, keepdim), math.nan, result, input.dtype)
+
+
+@converter(ops.amax, ops.amin, ops.max_full_reduce, ops.min_full_reduce)
+def _amax(b: OnnxBuilder, *, input: Value, dim: Any = None, keepdim: bool = False) -> str:
+    largest = b.node.target in (ops.amax, ops.max_full_reduce)
+    return _extreme(b, input, largest, _dims(input, dim), keepdim)
+
+
+def _first_extreme(b: OnnxBuilder, input: Value, largest: bool, dim: int, keepdim: bool) -> list[str]:
+    """The values and the indices. The first NaN wins, or else the first of a tie."""
+    kept = _extreme(b, input, largest, [dim % input.rank], keepdim=True)
+    found = b.op("Equal", input, kept)
+    if input.dtype.is_floating_point:
+        found = b.op("Or", found, b.op("IsNaN", input))
+    indices = b.op("ArgMax", b.cast(found, torch.int32), axis=dim, keepdims=int(keepdim))
+    return [kept if keepdim else b.op("Squeeze", kept, b.literal([dim])), indices]
+
+
+@converter(ops.max_dim_reduce, ops.min_dim_reduce, requires=[has_dims])
+def _max_dim(b: OnnxBuilder, *, input: Value, dim: int, keepdim: bool) -> list[str]:
+    return _first_extreme(b, input, b.node.target is ops.max_dim_reduce, dim, keepdim)
+
+
+@converter(ops.topk, ops.sort, requires=[has_dims, dtype_in(torch.float32, torch.int32, torch.int64)])
+def _topk(b: OnnxBuilder, *, input: Value, dim: int, **options: Any) -> list[str]:
+    largest = options.get("largest", options.get("descending"))
+    if options.get("first"):
+        return _first_extreme(b, input, largest, dim, keepdim=True)
+    keys: str = input
+    if input.dtype.is_floating_point:  # in float64, infinity can be put below NaN
+        finite = b.op("Min", b.cast(input, torch.float64), b.cast(1e300, torch.float64))
+        keys = b.where(b.op("IsNaN", input), math.inf, finite, torch.float64)
+    count = b.ints([options.get("k", input.shape[dim])])
+    indices = b.ops(2, "TopK", keys, count, axis=dim, largest=int(largest))[1]
+    return [b.op("GatherElements", input, indices, axis=dim), indices]
+
+
+@converter(ops.any, ops.all)
+def _logical(b: OnnxBuilder, *, input: Value, dim: Any, keepdim: bool) -> str:
+    dims = [] if dim in ((), []) else _dims(input, dim)
+    truth = Value(b.cast(input, torch.bool), b.result)
+    return _extreme(b, truth, b.node.target is ops.any, dims, keepdim)
+
+
+@converter(ops.var, ops.std, requires=[_is_float])
+def _variance(b: OnnxBuilder, *, input: Value, dim: Any, correction: Any, keepdim: bool) -> str:
+    dims = _dims(input, dim)
+    centered = b.op("Sub", input, b.reduce("ReduceMean", input, dims))
+    count = b.cast(sizes.product(input.shape[d] for d in dims), input.dtype)
+    freedom = b.op("Max", b.op("Sub", count, b.cast(correction, input.dtype)), b.cast(0, input.dtype))
+    result = b.op("Div", b.reduce("ReduceSum", b.op("Mul", centered, centered), dims, keepdim), freedom)
+    return b.op("Sqrt", result) if b.node.target is ops.std else result
+
+
+@converter(ops.vector_norm, requires=[is_float32, argument_in("ord", 1, 2)])
+def _norm(b: OnnxBuilder, *, input: Value, ord: int, dim: Any, keepdim: bool, **_: Any) -> str:
+    terms = b.op("Mul", input, input) if ord == 2 else b.op("Abs", input)
+    total = b.reduce("ReduceSum", terms, _dims(input, dim), keepdim)
+    return b.op("Sqrt", total) if ord == 2 else total
+
+
+@converter(ops.logsumexp, requires=[dtype_in(torch.float32)])
+def _logsumexp(b: OnnxBuilder, *, input: Value, dim: Any, **_: Any) -> str:
+    dims = _dims(input, dim)
+    peak = b.reduce("ReduceMax", input, dims)
+    peak = b.where(b.op("IsInf", peak), 0, peak, input.dtype)
+    total = b.reduce("ReduceSum", b.op("Exp", b.op("Sub", input, peak)), dims)
+    return b.reshape(b.op("Add", b.op("Log", total), peak), b.result.shape)
+
+
+@converter(ops.cumsum, requires=[has_dims])
+def _cumsum(b: OnnxBuilder, *, input: Value, dim: int, **_: Any) -> str:
+    """torch adds float32 up in float64."""
+    dtype: Any = b.result.dtype
+    wide = torch.float64 if dtype.is_floating_point else torch.int64
+    return b.cast(b.op("CumSum", b.cast(b.cast(input, dtype), wide), b.literal(dim)), dtype)
+
+
+def softmax(b: OnnxBuilder, x: str, dim: int, kind: str = "Softmax") -> str:
+    """A row with a NaN, with infinity, or with nothing above minus infinity is all NaN in torch."""
+    dims, dtype = [dim], torch.float32
+    peak = b.reduce("ReduceMax", x, dims)
+    broken = b.op("Or", _any(b, b.op("IsNaN", x), dims), b.op("IsInf", peak))
+    return b.op("Add", b.op(kind, x, axis=dim), b.where(broken, math.nan, 0, dtype))
+
+
+@converter(ops.softmax, ops.log_softmax, requires=[has_dims, is_float32])
+def _softmax(b: OnnxBuilder, *, input: Value, dim: int, **_: Any) -> str:
+    kind = "Softmax" if b.node.target is ops.softmax else "LogSoftmax"
+    return softmax(b, b.cast(input, torch.float32), dim, kind)

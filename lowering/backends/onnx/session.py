@@ -1,0 +1,92 @@
+"""Running an ONNX model with onnxruntime."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, fx
+
+from acc.errors import BuildError, GuardError, RunError
+from lowering.backends.onnx import files
+from passes import analysis
+
+
+def runtime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        hint = 'pip install onnxruntime (the "onnx" extra)'
+        raise BuildError("the onnx backend needs onnxruntime", hint=hint) from error
+    onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def is_quantized(dtype: Any) -> bool:
+    return str(dtype) in ("torch.quint8", "torch.qint8")
+
+
+class Session:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        constants: Iterable[tuple[str, Tensor]],
+        inputs: dict[str, fx.Node],
+        outputs: list[fx.Node],
+    ) -> None:
+        ort = runtime()
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4  # errors are raised
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch runs next
+        # A rounding that a quantize/dequantize pair asks for must happen.
+        options.add_session_config_entry("session.disable_double_qdq_remover", "1")
+        self._inputs, self._outputs = inputs, outputs
+        self._sources = {node.name: node.meta["source"] for node in outputs[0].graph.nodes} if outputs else {}
+        with tempfile.TemporaryDirectory() as folder:
+            path = files.save(model, constants, Path(folder, "model.onnx"))[-1]
+            try:
+                self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
+            except Exception as error:
+                raise self._explained(BuildError, "cannot load the graph", error) from error
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        feeds = {name: _fed(x, node) for (name, node), x in zip(self._inputs.items(), inputs, strict=True)}
+        try:
+            arrays = self._session.run(None, feeds)
+        except Exception as error:
+            raise self._explained(RunError, "failed", error) from error
+        return list(map(_returned, arrays, self._outputs))
+
+    def _explained(self, kind: type[Any], what: str, error: Exception) -> Any:
+        """ONNX nodes are named `/node/Kind_n`, which leads back to the user's line."""
+        named = (word for word in str(error).split("/") if word in self._sources)
+        hint = 'check for an index out of range or a division by zero; backend="reference" gives the error that PyTorch would'
+        return kind(f"onnxruntime {what}: {error}", self._sources.get(next(named, "")), hint)
+
+
+def _fed(tensor: Tensor, node: fx.Node) -> Any:
+    if tensor.is_quantized:
+        traced = node.meta["tensor_meta"].qparams
+        if "axis" not in traced and (tensor.q_scale(), tensor.q_zero_point()) != (traced["scale"], traced["zero_point"]):
+            raise GuardError(f"{node.name} was traced with the quantization {traced}", node.meta["source"], "quantize it as the sample was")
+        tensor = tensor.dequantize()
+    return tensor.detach().resolve_neg().contiguous().numpy()
+
+
+def _returned(array: Any, node: fx.Node) -> Tensor:
+    tensor, meta = torch.from_numpy(array), node.meta["tensor_meta"]
+    order = analysis.memory_order(node)
+    if list(order) != sorted(order):  # the caller may rely on eager's layout
+        tensor = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)
+    if not meta.is_quantized:
+        return tensor
+    scale, zero = meta.qparams["scale"], meta.qparams["zero_point"]
+    if "axis" not in meta.qparams:
+        return torch.quantize_per_tensor(tensor, scale, zero, meta.dtype)
+    scales = torch.tensor(scale, dtype=torch.float64)
+    return torch.quantize_per_channel(tensor, scales, torch.tensor(zero), meta.qparams["axis"], meta.dtype)
