@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,7 +60,11 @@ def _difference(expected: Any, actual: Any, path: structure.Path, slack: float) 
         if isinstance(expected, float):
             same = _tensor_difference(torch.tensor(expected), torch.tensor(actual), slack) is None
         else:
-            same = math.isinf(slack) or not isinstance(expected, structure.SCALARS) or expected == actual
+            same = (
+                math.isinf(slack)
+                or not isinstance(expected, structure.SCALARS)
+                or expected == actual
+            )
         return None if same else f"{where} is {actual!r}, not {expected!r}"
     if parts.keys() != others.keys():
         return f"{where} has the entries {list(others)}, not {list(parts)}"
@@ -70,7 +74,9 @@ def _difference(expected: Any, actual: Any, path: structure.Path, slack: float) 
 
 def _tensor_difference(expected: Tensor, actual: Tensor, slack: float) -> str | None:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
-        return f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
+        return (
+            f"is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
+        )
     if math.isinf(slack) or not expected.numel() or expected.is_meta:
         return None
     if expected.is_quantized:

@@ -48,7 +48,9 @@ def encode(graph: fx.Graph) -> list[NodeRecord]:
         if isinstance(value, fx.Node):
             return Ref(positions[value])
         if name := qualified_op_name(value):
-            overload = f".{value.__name__.partition('.')[2]}" if isinstance(value, OpOverload) else ""
+            overload = (
+                f".{value.__name__.partition('.')[2]}" if isinstance(value, OpOverload) else ""
+            )
             return TorchName(f"ops.{name}{overload}")
         if isinstance(value, torch.memory_format | torch.qscheme | torch.layout):
             return TorchName(str(value).removeprefix("torch."))

@@ -104,7 +104,11 @@ def _qparams(tensor: Tensor) -> dict[str, Any]:
     with no_dispatch_modes():
         scheme = tensor.qscheme()
         if scheme in (torch.per_tensor_affine, torch.per_tensor_symmetric):
-            return {"qscheme": scheme, "scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+            return {
+                "qscheme": scheme,
+                "scale": tensor.q_scale(),
+                "zero_point": tensor.q_zero_point(),
+            }
         return {
             "qscheme": scheme,
             "scale": tensor.q_per_channel_scales().tolist(),

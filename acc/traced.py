@@ -82,9 +82,13 @@ class TracedModule(fx.GraphModule):
         convention = self.convention.copy()
         old = {(t.dtype, t.device) for t in (*self.parameters(), *self.buffers())}
         old |= {(p.dtype, p.device or torch.device("meta")) for p in convention.tensor_patterns()}
-        probes = {(d, at): fn(torch.empty(0, dtype=d, device=at)) for d, at in old if not _is_quantized(d)}
+        probes = {
+            (d, at): fn(torch.empty(0, dtype=d, device=at)) for d, at in old if not _is_quantized(d)
+        }
         dtypes = {dtype: new.dtype for (dtype, _), new in probes.items() if new.dtype != dtype}
-        devices = {device: new.device for (_, device), new in probes.items() if new.device != device}
+        devices = {
+            device: new.device for (_, device), new in probes.items() if new.device != device
+        }
         if not dtypes and not devices:
             return super()._apply(fn, recurse)  # type: ignore[no-any-return]
         if dtypes and convention.dtype_read_at:
@@ -101,7 +105,9 @@ class TracedModule(fx.GraphModule):
         for state in convention.state:
             state.slot = copy.deepcopy(state.slot)
             value = state.slot.get()
-            state.slot.set(structure.map_leaves(value, lambda v: fn(v) if isinstance(v, Tensor) else v))
+            state.slot.set(
+                structure.map_leaves(value, lambda v: fn(v) if isinstance(v, Tensor) else v)
+            )
         for node in self.graph.nodes:
             if isinstance(device := node.kwargs.get("device"), torch.device):
                 node.update_kwarg("device", devices.get(device, device))

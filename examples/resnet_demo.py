@@ -18,7 +18,9 @@ def load() -> torch.nn.Module:
         print(f"model      timm/{MODEL}, pretrained")
     except Exception as error:  # the hub's client has many ways to say that it is offline
         model = timm.create_model(MODEL, zero_init_last=False)
-        print(f"model      {MODEL} with RANDOM weights: the download failed ({type(error).__name__})")
+        print(
+            f"model      {MODEL} with RANDOM weights: the download failed ({type(error).__name__})"
+        )
     return model.eval()
 
 
@@ -42,11 +44,15 @@ def main() -> None:
     expected, actual = model(image), fast(image)
     error = float((actual - expected).norm() / expected.norm())
     same = torch.equal(actual.topk(5).indices, expected.topk(5).indices)
-    print(f"agreement  relative error {error:.1e}; the top 5 classes {'match' if same else 'differ'}")
+    print(
+        f"agreement  relative error {error:.1e}; the top 5 classes {'match' if same else 'differ'}"
+    )
 
     eager, lowered = milliseconds(model, image), milliseconds(fast, image)
     print(f"eager      {eager:.1f} ms")
-    print(f"acc        {lowered:.1f} ms ({eager / lowered:.1f}x, {torch.get_num_threads()} threads)")
+    print(
+        f"acc        {lowered:.1f} ms ({eager / lowered:.1f}x, {torch.get_num_threads()} threads)"
+    )
     if not error < 1e-4:
         raise SystemExit("acc disagrees with eager")
 

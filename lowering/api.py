@@ -15,7 +15,6 @@ from acc.capture.recorder import Options
 from acc.errors import BuildError, UnsupportedOpError, UsageError
 from acc.registry import OPS
 from acc.source import Source
-from acc.traced import TracedModule
 from lowering import partition
 from lowering import verify as verification
 from lowering.discovery import find_backend
@@ -67,7 +66,9 @@ def lower(
     chosen = _choose(backend, structure.tensors_in((args, kwargs)), precision)
     if unknown := [op for op in leave_to_pytorch if op not in OPS]:
         hint = "name ops as in acc.acc_ops, such as acc_ops.relu"
-        raise UsageError(f"leave_to_pytorch has {unknown[0]!r}, which is not an acc op", Source.of_caller(), hint)
+        raise UsageError(
+            f"leave_to_pytorch has {unknown[0]!r}, which is not an acc op", Source.of_caller(), hint
+        )
     options = Options(leaves=tuple(leaf_module_list), rewrite_all=True, flat_outputs=True)
     graph, written = acc_tracer.record(model, args, kwargs, options)
 
@@ -85,7 +86,9 @@ def lower(
         raise _unsupported(plan, chosen)
     for each in plan.partitions:
         each.precision = precision
-    lowered = LoweredModule(graph, Stitched(graph, plan, chosen), report_on(graph, plan, chosen.name))
+    lowered = LoweredModule(
+        graph, Stitched(graph, plan, chosen), report_on(graph, plan, chosen.name)
+    )
     if manager.dump is not None:
         Path(manager.dump, "report.txt").write_text(f"{lowered.report}\n", encoding="utf-8")
     if verify:
@@ -99,7 +102,9 @@ def _choose(backend: str | Backend, tensors: list[torch.Tensor], precision: str 
 
     devices = {tensor.device.type for tensor in tensors} or {"cpu"}
     if "meta" in devices:
-        raise refuse("the sample has a meta tensor", "lower with real inputs; acc.meta gives shapes")
+        raise refuse(
+            "the sample has a meta tensor", "lower with real inputs; acc.meta gives shapes"
+        )
     if backend == "auto":
         chosen = _automatic(devices)
     else:
@@ -113,7 +118,9 @@ def _choose(backend: str | Backend, tensors: list[torch.Tensor], precision: str 
         )
     if precision not in (None, "fp32", *chosen.precisions):
         offered = ", ".join(map(repr, (None, *chosen.precisions)))
-        raise refuse(f"the {chosen.name} backend has no precision {precision!r}", f"choose from {offered}")
+        raise refuse(
+            f"the {chosen.name} backend has no precision {precision!r}", f"choose from {offered}"
+        )
     return chosen
 
 
@@ -125,7 +132,9 @@ def _automatic(devices: set[str]) -> Backend:
         backend = find_backend(name)
         backend.check_available()
     except BuildError as error:
-        warnings.warn(f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4)
+        warnings.warn(
+            f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4
+        )
         return find_backend("reference")
     return backend
 

@@ -32,5 +32,7 @@ def find_backend(name: str) -> Backend:
     except Exception as error:
         raise BuildError(f"the backend {name!r} failed to load: {error!r}", hint=hint) from error
     if not isinstance(loaded, Backend):
-        raise BuildError(f"the entry point {name!r} is a {type(loaded).__name__}, not a Backend", hint=hint)
+        raise BuildError(
+            f"the entry point {name!r} is a {type(loaded).__name__}, not a Backend", hint=hint
+        )
     return loaded

@@ -33,7 +33,9 @@ def backend(
 
         def model(*arguments: Any) -> Any:
             supply = iter(arguments)
-            return graph.forward(*(next(supply) if weight is None else weight for weight in weights))
+            return graph.forward(
+                *(next(supply) if weight is None else weight for weight in weights)
+            )
 
         return lower(model, given, **options or {}), weights  # held, so that their ids stay theirs
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from acc import acc_ops, metadata, structure
+from acc import metadata, structure
 from acc.capture.patterns import ContainerPattern, TensorPattern
 from acc.capture.results import Build, Output
 from acc.errors import UnsupportedOpError, UsageError
@@ -25,27 +25,49 @@ from passes import analysis
 def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str]) -> None:
     path, convention = Path(path), module.convention
     if getattr(backend.builder, "export", Builder.export) is Builder.export:
-        raise UsageError(f"the {backend.name} backend has no file format", Source.of_caller(), 'lower with backend="onnx"')
+        raise UsageError(
+            f"the {backend.name} backend has no file format",
+            Source.of_caller(),
+            'lower with backend="onnx"',
+        )
     if not path.parent.is_dir() or path.is_dir():
-        raise UsageError(f"{str(path)!r} cannot be written as a file", Source.of_caller(), "name a file in a folder that exists")
+        raise UsageError(
+            f"{str(path)!r} cannot be written as a file",
+            Source.of_caller(),
+            "name a file in a folder that exists",
+        )
     _refuse_what_a_file_cannot_hold(module, backend)
 
     graph = module.graph
-    nodes = [n for n in graph.nodes if n.op == "call_function" and "tensor_meta" in n.meta and "argument" not in n.meta]
+    nodes = [
+        n
+        for n in graph.nodes
+        if n.op == "call_function" and "tensor_meta" in n.meta and "argument" not in n.meta
+    ]
     nodes = [node for node in nodes if not analysis.is_constant(node)]
-    inputs = sorted((n for n in graph.nodes if "input_index" in n.meta), key=lambda n: n.meta["input_index"])
+    inputs = sorted(
+        (n for n in graph.nodes if "input_index" in n.meta), key=lambda n: n.meta["input_index"]
+    )
     outputs: Any = graph.output_node().args[0]
-    whole = partition.Partition(nodes, inputs, list(outputs), partition.bind_symbols(module, nodes, inputs))
+    whole = partition.Partition(
+        nodes, inputs, list(outputs), partition.bind_symbols(module, nodes, inputs)
+    )
 
-    input_paths = [p for name, pattern in convention.patterns.items() for p in _tensor_paths(pattern, (name,))]
+    input_paths = [
+        p for name, pattern in convention.patterns.items() for p in _tensor_paths(pattern, (name,))
+    ]
     output_paths = list(_tensor_paths(convention.result, ()))
     names = _unique([*map(_name, input_paths), *map(_name, output_paths)])
-    convert(whole, backend).export(path, Weights(module), names[: len(inputs)], names[len(inputs) :])
+    convert(whole, backend).export(
+        path, Weights(module), names[: len(inputs)], names[len(inputs) :]
+    )
 
 
 def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> None:
     def refuse(what: str, at: Any, hint: str) -> UnsupportedOpError:
-        return UnsupportedOpError(f"the model cannot be written as one {backend.name} file: {what}", at, hint)
+        return UnsupportedOpError(
+            f"the model cannot be written as one {backend.name} file: {what}", at, hint
+        )
 
     convention = module.convention
     stateless = "pass the state in as an argument, and return its new value"
@@ -57,16 +79,34 @@ def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> N
         source, traits = node.meta["source"], metadata.traits(node)
         if analysis.is_write_back(node):
             written = node.kwargs["input"]
-            raise refuse(f"it changes {written.target if written.op == 'get_attr' else written.name} in place", source, stateless)
+            raise refuse(
+                f"it changes {written.target if written.op == 'get_attr' else written.name} in place",
+                source,
+                stateless,
+            )
         if traits & Trait.RAISES and ("from_values" in node.meta or node.op == "call_module"):
-            raise refuse("it has a guard or check on a tensor's value", source, "make the choice with tensor ops (torch.where)")
+            raise refuse(
+                "it has a guard or check on a tensor's value",
+                source,
+                "make the choice with tensor ops (torch.where)",
+            )
     for node in module.graph.nodes:
-        computes = node.op.startswith("call_") and not analysis.is_element(node) and not analysis.is_constant(node)
+        computes = (
+            node.op.startswith("call_")
+            and not analysis.is_element(node)
+            and not analysis.is_constant(node)
+        )
         if computes and ("tensor_meta" in node.meta or metadata.traits(node) & Trait.OPAQUE):
             if reason := backend.refusal(node):
-                raise refuse(f"{metadata.target_name(node)} would run in PyTorch, since {reason}", node.meta["source"], "write it with other ops")
+                raise refuse(
+                    f"{metadata.target_name(node)} would run in PyTorch, since {reason}",
+                    node.meta["source"],
+                    "write it with other ops",
+                )
     if not all(map(metadata.is_tensor, module.graph.output_node().args[0])):  # type: ignore[arg-type]
-        raise refuse("it returns a Python number that it computes", convention.defined_at, "return a tensor")
+        raise refuse(
+            "it returns a Python number that it computes", convention.defined_at, "return a tensor"
+        )
 
 
 def _tensor_paths(tree: Any, path: structure.Path) -> Iterator[structure.Path]:
@@ -76,7 +116,9 @@ def _tensor_paths(tree: Any, path: structure.Path) -> Iterator[structure.Path]:
     elif isinstance(tree, ContainerPattern | Build):
         fields = getattr(tree.cls, "_fields", None)
         for key, part in tree.parts.items():
-            yield from _tensor_paths(part, (*path, fields[key] if fields else getattr(key, "name", key)))
+            yield from _tensor_paths(
+                part, (*path, fields[key] if fields else getattr(key, "name", key))
+            )
 
 
 def _name(path: structure.Path) -> str:

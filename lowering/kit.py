@@ -12,9 +12,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from acc import acc_ops, metadata
 from acc.errors import UsageError
-from acc.registry import OPS, Function, Trait
+from acc.registry import OPS, Function
 from acc.source import Source
 from lowering.weights import Weight, Weights
 from passes import Pass, analysis, rule
@@ -198,7 +197,9 @@ def dtype_in(*dtypes: torch.dtype) -> Check:
     """Every tensor that the op takes or returns has one of these dtypes."""
 
     def check(node: fx.Node) -> str | None:
-        tensors = (t for n in (node, *node.all_input_nodes) for t in analysis.tensors_of(symbolic(n)))
+        tensors = (
+            t for n in (node, *node.all_input_nodes) for t in analysis.tensors_of(symbolic(n))
+        )
         return next((f"it has a {t.dtype} tensor" for t in tensors if t.dtype not in dtypes), None)
 
     return check

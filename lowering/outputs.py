@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import fx
-
 from acc import acc_ops, metadata
 from passes import Pass, analysis
 from passes.builder import building

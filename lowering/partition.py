@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops, metadata
+from acc import metadata
 from acc.registry import Trait
 from lowering.kit import Backend, Binding, Partition
 from passes import analysis
@@ -40,15 +40,24 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Partition)]
 
 
-def refusals(backend: Backend, leave_to_pytorch: Collection[Any]) -> Callable[[fx.Node], str | None]:
+def refusals(
+    backend: Backend, leave_to_pytorch: Collection[Any]
+) -> Callable[[fx.Node], str | None]:
     def refusal(node: fx.Node) -> str | None:
-        return "it is in leave_to_pytorch" if node.target in leave_to_pytorch else backend.refusal(node)
+        return (
+            "it is in leave_to_pytorch"
+            if node.target in leave_to_pytorch
+            else backend.refusal(node)
+        )
 
     return refusal
 
 
 def plan(
-    module: fx.GraphModule, backend: Backend, refusal: Callable[[fx.Node], str | None], min_size: int
+    module: fx.GraphModule,
+    backend: Backend,
+    refusal: Callable[[fx.Node], str | None],
+    min_size: int,
 ) -> Plan:
     result = Plan()
     for node in module.graph.nodes:
@@ -72,7 +81,11 @@ def _place(node: fx.Node, plan: Plan, refusal: Callable[[fx.Node], str | None]) 
         return Place.LOAD
     if analysis.is_element(node):  # it goes with the op whose result it picks from
         whole = plan.places[node.kwargs["input"]]  # type: ignore[index]
-        return Place.BACKEND if whole is Place.BACKEND and "tensor_meta" in node.meta else Place.RUNTIME
+        return (
+            Place.BACKEND
+            if whole is Place.BACKEND and "tensor_meta" in node.meta
+            else Place.RUNTIME
+        )
     traits = metadata.traits(node)
     computes_no_tensor = "tensor_meta" not in node.meta and not traits & Trait.OPAQUE
     if not node.op.startswith("call_") or computes_no_tensor or "for_caller" in node.meta:
@@ -142,14 +155,17 @@ def _partition(
     inputs = [
         operand
         for operand in operands
-        if places[operand] is not Place.LOAD and ("tensor_meta" in operand.meta or backend.sizes == "any")
+        if places[operand] is not Place.LOAD
+        and ("tensor_meta" in operand.meta or backend.sizes == "any")
     ]
     outputs = [node for node in nodes if not inside.issuperset(node.users)]
     symbols = {} if backend.sizes == "any" else bind_symbols(module, [*operands, *nodes], inputs)
     return Partition(nodes, inputs, outputs, symbols)
 
 
-def bind_symbols(module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node]) -> dict[Any, Binding]:
+def bind_symbols(
+    module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node]
+) -> dict[Any, Binding]:
     """Find each symbol in the size of an input, adding the graph's own input if none has it."""
     env = env_of(module)
     used: set[Any] = set()

@@ -6,7 +6,7 @@ import functools
 import operator
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from acc import metadata
 from acc.errors import AccError, BuildError, GuardError
@@ -110,7 +110,11 @@ def _checked(program: Program, partition: Partition) -> Program:
         (index, node, shaped)
         for index, node in enumerate(partition.inputs)
         if "input_index" not in node.meta and isinstance(shaped := symbolic(node), Shaped)
-        if all(s in partition.symbols for size in shaped.shape for s in getattr(size, "free_symbols", ()))
+        if all(
+            s in partition.symbols
+            for size in shaped.shape
+            for s in getattr(size, "free_symbols", ())
+        )
     ]
     if not expected:
         return program

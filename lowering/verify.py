@@ -28,7 +28,10 @@ def verify(
             outcomes.append(agreement.outcome(candidate, *call))
     expected, actual = outcomes
     problem = agreement.difference(expected, actual, values=False)
-    steady, step = _without_random(expected, actual, optimized), agreement.quantization_step(optimized.graph)
+    steady, step = (
+        _without_random(expected, actual, optimized),
+        agreement.quantization_step(optimized.graph),
+    )
     problem = problem or agreement.difference(*steady, slack=step)
     if problem:
         raise VerificationError(

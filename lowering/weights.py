@@ -48,7 +48,9 @@ class Weights:
         with torch.no_grad():
             while pending:
                 node = pending[-1]
-                if missing := [operand for operand in node.all_input_nodes if operand not in values]:
+                if missing := [
+                    operand for operand in node.all_input_nodes if operand not in values
+                ]:
                     pending += missing
                 elif pending.pop() not in values:
                     values[node] = self._compute(node, values)

@@ -45,7 +45,9 @@ def families(module: fx.GraphModule) -> dict[fx.Node, Family]:
         if node.op == "get_attr":
             value = metadata.fetch_attribute(module, node.target)
             if isinstance(value, Tensor) and (storage := storage_of(value)) is not None:
-                sources = [twin] if (twin := by_storage.setdefault(id(storage), node)) is not node else []
+                sources = (
+                    [twin] if (twin := by_storage.setdefault(id(storage), node)) is not node else []
+                )
         if "tensor_meta" in node.meta:
             _join(node, [family_of[source] for source in sources], family_of)
         _note_effects(node, family_of)
@@ -63,7 +65,9 @@ def _join(node: fx.Node, joined: list[Family], family_of: dict[fx.Node, Family])
     family.members.append(node)
     family_of[node] = family
     if others or (joined and not is_invertible(node)):
-        family.obstacle = f"{metadata.target_name(node)} shares the memory in a way that cannot be undone"
+        family.obstacle = (
+            f"{metadata.target_name(node)} shares the memory in a way that cannot be undone"
+        )
 
 
 def _note_effects(node: fx.Node, family_of: dict[fx.Node, Family]) -> None:
@@ -76,7 +80,9 @@ def _note_effects(node: fx.Node, family_of: dict[fx.Node, Family]) -> None:
                 family.obstacle = f"{metadata.target_name(node)} may write to it"
 
 
-def _protect_from_leaves(module: fx.GraphModule, nodes: list[fx.Node], family_of: dict[fx.Node, Family]) -> None:
+def _protect_from_leaves(
+    module: fx.GraphModule, nodes: list[fx.Node], family_of: dict[fx.Node, Family]
+) -> None:
     """A leaf module reads and writes its own tensors without being handed them."""
     leaves = [node for node in nodes if node.op == "call_module" and "check" not in node.meta]
     writers = [leaf for leaf in leaves if "writes" in leaf.meta]
@@ -99,7 +105,9 @@ def decided_by_strides(graph: fx.Graph, family_of: dict[fx.Node, Family]) -> lis
     root: dict[fx.Node, fx.Node] = {}
     kin: dict[fx.Node, list[fx.Node]] = {}  # all that could share a root's memory
     for node in family_of:
-        sources = [node.kwargs["input"]] if node.target in BY_STRIDES else analysis.memory_sources(node)
+        sources = (
+            [node.kwargs["input"]] if node.target in BY_STRIDES else analysis.memory_sources(node)
+        )
         if sources:
             parent[node] = sources[0]  # type: ignore[assignment]
         root[node] = root[parent[node]] if sources else node
@@ -112,7 +120,9 @@ def decided_by_strides(graph: fx.Graph, family_of: dict[fx.Node, Family]) -> lis
 
     def first_write(side: list[fx.Node], after: fx.Node) -> float:
         writes = (u for n in side for u in n.users if _writes_to(u, n))
-        return min((position[u] for u in writes if position[u] > position[after]), default=float("inf"))
+        return min(
+            (position[u] for u in writes if position[u] > position[after]), default=float("inf")
+        )
 
     found = []
     for members in kin.values():
@@ -123,7 +133,10 @@ def decided_by_strides(graph: fx.Graph, family_of: dict[fx.Node, Family]) -> lis
                     if parent.get(node) in below:
                         below.add(node)
                 sides = [n for n in members if n in below], [n for n in members if n not in below]
-                if any(first_write(a, crossing) < last_read(b, crossing) for a, b in (sides, sides[::-1])):
+                if any(
+                    first_write(a, crossing) < last_read(b, crossing)
+                    for a, b in (sides, sides[::-1])
+                ):
                     found.append(crossing)
     return found
 

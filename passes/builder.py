@@ -53,7 +53,11 @@ class Builder:
                 return value
             index, dim, scale, offset = env_of(self.module).definitions[value]
             whole = acc_ops.getitem(input=acc_ops.size(input=self._input(index)), idx=dim)
-            return whole if (scale, offset) == (1, 0) else apply("floordiv", apply("sub", whole, offset), scale)
+            return (
+                whole
+                if (scale, offset) == (1, 0)
+                else apply("floordiv", apply("sub", whole, offset), scale)
+            )
 
         def apply(name: str, a: Any, b: Any) -> Any:
             return acc_ops.scalar(op=name, operands=(a, b))
@@ -69,7 +73,9 @@ class Builder:
 
 
 @contextlib.contextmanager
-def building(module: fx.GraphModule, before: fx.Node, like: fx.Node | None = None) -> Iterator[Builder]:
+def building(
+    module: fx.GraphModule, before: fx.Node, like: fx.Node | None = None
+) -> Iterator[Builder]:
     """New nodes go before `before`, and take their source line from `like`."""
     builder = Builder(module, like or before)
     previous, active.recording = active.recording, builder

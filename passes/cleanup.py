@@ -29,7 +29,9 @@ def _merge_common_subexpressions(module: fx.GraphModule) -> bool:
         first = seen.setdefault((node.target, _key(node.args), _key(node.kwargs)), node)
         is_view = metadata.traits(node) & Trait.VIEW or analysis.is_element(node)
         # Two results that the caller gets must not become one piece of memory.
-        if first is not node and ("tensor_meta" not in node.meta or is_view or not analysis.escapes(node)):
+        if first is not node and (
+            "tensor_meta" not in node.meta or is_view or not analysis.escapes(node)
+        ):
             node.replace_all_uses_with(first)
             module.graph.erase_node(node)
             changed = True

@@ -27,8 +27,14 @@ _LAYERS = (ops.linear, ops.conv1d, ops.conv2d, ops.conv3d, *_TRANSPOSED)
 def _channel_dim(layer: Any, root: fx.Node) -> int:
     """The dim of a foldable layer's output channels, counted from the end."""
     require(len(layer.users) == 1, f"the output of {layer.name} has another user")
-    require(is_constant(layer.kwargs["weight"]) and is_constant(layer.kwargs["bias"]), "the weights change")
-    require(dtype_of(root) == dtype_of(layer) in (torch.float32, torch.float64), "it is not float32 or float64")
+    require(
+        is_constant(layer.kwargs["weight"]) and is_constant(layer.kwargs["bias"]),
+        "the weights change",
+    )
+    require(
+        dtype_of(root) == dtype_of(layer) in (torch.float32, torch.float64),
+        "it is not float32 or float64",
+    )
     weight_rank = symbolic(layer.kwargs["weight"]).rank
     bias = layer.kwargs["bias"]
     plain_bias = bias is None or shape_of(bias) == (shape_of(layer)[1 - weight_rank],)
@@ -48,7 +54,9 @@ def _folded(layer: Any, scale: Any, shift: Any) -> Any:
             factors = ops.reshape(input=scale, shape=(groups, 1, shape[1], *ones))
             weight = ops.reshape(input=ops.mul(input=grouped, other=factors), shape=shape)
         else:
-            weight = ops.mul(input=weight, other=ops.reshape(input=scale, shape=(shape[0], 1, *ones)))
+            weight = ops.mul(
+                input=weight, other=ops.reshape(input=scale, shape=(shape[0], 1, *ones))
+            )
         bias = bias and ops.mul(input=bias, other=scale)
     if shift is not None:
         bias = shift if bias is None else ops.add(input=bias, other=shift)
@@ -70,7 +78,9 @@ def fold_batch_norm(
     scale = ops.rsqrt(input=ops.add(input=running_var, other=eps))
     if weight is not None:
         scale = ops.mul(input=scale, other=weight)
-    return _folded(input, scale, ops.sub(input=bias or 0, other=ops.mul(input=running_mean, other=scale)))
+    return _folded(
+        input, scale, ops.sub(input=bias or 0, other=ops.mul(input=running_mean, other=scale))
+    )
 
 
 def _per_channel(value: Any, layer: Any, root: fx.Node) -> Any:
@@ -91,8 +101,15 @@ def fold_scale(root: fx.Node, layer: Any, factor: Any) -> Any:
     if metadata.is_tensor(factor):
         return _folded(layer, _per_channel(factor, layer, root), None)
     _channel_dim(layer, root)
-    require(isinstance(factor, int | float) and 1e-6 < abs(factor) < 1e6, "the weights could overflow or vanish")
-    scaled = {k: ops.mul(input=layer.kwargs[k], other=factor) for k in ("weight", "bias") if layer.kwargs[k]}
+    require(
+        isinstance(factor, int | float) and 1e-6 < abs(factor) < 1e6,
+        "the weights could overflow or vanish",
+    )
+    scaled = {
+        k: ops.mul(input=layer.kwargs[k], other=factor)
+        for k in ("weight", "bias")
+        if layer.kwargs[k]
+    }
     return layer.target(**layer.kwargs | scaled)
 
 

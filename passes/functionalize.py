@@ -102,9 +102,7 @@ class _Rewriter:
         self.current: dict[Family, dict[fx.Node, fx.Node]] = {family: {} for family in families}
         # What each view is a view of, and its own arguments, before any of them is rewired.
         self.views = {
-            member: dict(member.kwargs)
-            for family in families
-            for member in family.members[1:]
+            member: dict(member.kwargs) for family in families for member in family.members[1:]
         }
 
     def run(self) -> None:
@@ -159,7 +157,9 @@ class _Rewriter:
             updated = {target: value}
             while target is not family.root:
                 whole = scatter.viewed(target)
-                value = updated[whole] = scatter.scatter(target, self._value(whole), value, self._size)
+                value = updated[whole] = scatter.scatter(
+                    target, self._value(whole), value, self._size
+                )
                 target = whole
         self.current[family] = updated
 
@@ -167,14 +167,20 @@ class _Rewriter:
         """The source of a write as it lands: cast, broadcast, and in memory of its own."""
         source: Any = write.kwargs["src"]
         target: Any = write.kwargs["input"]
-        fresh = len(source.users) == 1 and source.op == "call_function" and not (
-            "aliases" in source.meta or "in_place" in source.meta or source in self.family_of
+        fresh = (
+            len(source.users) == 1
+            and source.op == "call_function"
+            and not (
+                "aliases" in source.meta or "in_place" in source.meta or source in self.family_of
+            )
         )
         value = self._value(source)
         shape = shape_of(target)
         if len(shape) != symbolic(value).rank or not all(map(sizes.same, shape, shape_of(value))):
             like = self._value(target)
-            value = acc_ops.expand(input=value, sizes=[self._size(like, d) for d in range(len(shape))])
+            value = acc_ops.expand(
+                input=value, sizes=[self._size(like, d) for d in range(len(shape))]
+            )
             fresh = False
         if analysis.dtype_of(value) != analysis.dtype_of(target):
             value, fresh = acc_ops.to_dtype(input=value, dtype=analysis.dtype_of(target)), True
@@ -192,7 +198,9 @@ class _Rewriter:
             with building(self.module, before=output, like=family.writes[-1]):
                 written = acc_ops.copy_(input=root, src=self.current[family][root])
             root.meta["mutated"] = written.meta["for_caller"] = True
-            self.current[family] = {root: written}  # a view that is returned is one of the real thing
+            self.current[family] = {
+                root: written
+            }  # a view that is returned is one of the real thing
 
     def _guard_overlap(self, external: list[Family]) -> None:
         written = [family.root for family in external]

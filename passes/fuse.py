@@ -43,7 +43,10 @@ def fuse_residual(root: fx.Node, layer: Any, residual: Any) -> Any:
     if not _is_open(layer) or layer.kwargs.get("residual") or not metadata.is_tensor(residual):
         return None
     require(residual is not layer, "it is added to itself")
-    require(same_shape(residual, layer) and dtype_of(residual) == dtype_of(layer), "the addition broadcasts")
+    require(
+        same_shape(residual, layer) and dtype_of(residual) == dtype_of(layer),
+        "the addition broadcasts",
+    )
     return _extended(layer, residual=residual)
 
 
@@ -56,5 +59,7 @@ def fuse_activation(root: fx.Node, input: Any, **options: Any) -> Any:
 
 
 fuse_epilogues = rewrite_pass(
-    "fuse_epilogues", [fuse_residual, fuse_activation], after=["fold_weights", "recognize", "merge_linears"]
+    "fuse_epilogues",
+    [fuse_residual, fuse_activation],
+    after=["fold_weights", "recognize", "merge_linears"],
 )

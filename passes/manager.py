@@ -69,9 +69,13 @@ class PassManager:
         _check_order(passes)
         self._passes = tuple(passes)
 
-    def insert(self, new: Pass | Callable[..., Any], *, before: str | None = None, after: str | None = None) -> None:
+    def insert(
+        self, new: Pass | Callable[..., Any], *, before: str | None = None, after: str | None = None
+    ) -> None:
         """Add a pass next to the named one, or at the end."""
-        at = self._index(before) if before else self._index(after) + 1 if after else len(self.passes)
+        at = (
+            self._index(before) if before else self._index(after) + 1 if after else len(self.passes)
+        )
         self._set([*self.passes[:at], _as_pass(new), *self.passes[at:]])
 
     def remove(self, name: str) -> None:
@@ -153,7 +157,10 @@ class _Run:
         except Exception as error:
             raise PassError(f"pass {each.name} failed: {error!r}") from error
         if problem:
-            raise PassError(f"pass {each.name} changed the result: {problem}", hint="dump the passes and compare the graphs around it")
+            raise PassError(
+                f"pass {each.name} changed the result: {problem}",
+                hint="dump the passes and compare the graphs around it",
+            )
         return changed
 
     def _repeat(self, group: Pass) -> bool:
@@ -188,7 +195,9 @@ def _as_pass(value: Pass | Callable[..., Any]) -> Pass:
     if isinstance(value, Pass):
         return value
     if not callable(value):
-        raise UsageError(f"{value!r} is not a pass", Source.of_caller(), "pass a function of a module")
+        raise UsageError(
+            f"{value!r} is not a pass", Source.of_caller(), "pass a function of a module"
+        )
     return Pass(getattr(value, "__name__", type(value).__name__), value)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import fx
 
 from acc import acc_ops as ops
 from passes import analysis
-from passes.analysis import dtype_of, is_call, is_constant
+from passes.analysis import is_call, is_constant
 from passes.builder import building
 from passes.fuse import ACTIVATIONS
 from passes.manager import Pass
@@ -44,7 +43,11 @@ def _merge_linears(module: fx.GraphModule) -> bool:
 
 def _hoist_constants(graph: fx.Graph) -> None:
     """The merged product stands where the first one did, and needs the weights of all."""
-    first = next(n for n in graph.nodes if n.op != "placeholder" and "argument" not in n.meta and not is_constant(n))
+    first = next(
+        n
+        for n in graph.nodes
+        if n.op != "placeholder" and "argument" not in n.meta and not is_constant(n)
+    )
     passed = False
     for node in list(graph.nodes):
         passed |= node is first
@@ -57,8 +60,13 @@ def _merge(module: fx.GraphModule, group: list[Any]) -> bool:
     edges = [0, *itertools.accumulate(shape_of(weight)[0] for weight in weights)]
     with building(module, before=group[0]) as builder:
         bias = ops.cat(tensors=biases) if biases[0] else None
-        merged = ops.linear(input=group[0].kwargs["input"], weight=ops.cat(tensors=weights), bias=bias)
-        parts = [ops.slice_tensor(input=merged, dim=-1, start=a, stop=b) for a, b in itertools.pairwise(edges)]
+        merged = ops.linear(
+            input=group[0].kwargs["input"], weight=ops.cat(tensors=weights), bias=bias
+        )
+        parts = [
+            ops.slice_tensor(input=merged, dim=-1, start=a, stop=b)
+            for a, b in itertools.pairwise(edges)
+        ]
         try:
             substitute(builder, dict(zip(group, parts, strict=True)))
         except DeclineError:
@@ -69,4 +77,6 @@ def _merge(module: fx.GraphModule, group: list[Any]) -> bool:
     return True
 
 
-merge_linears = Pass("merge_linears", _merge_linears, needs=("functionalize",), after=("fold_weights",))
+merge_linears = Pass(
+    "merge_linears", _merge_linears, needs=("functionalize",), after=("fold_weights",)
+)

@@ -31,7 +31,9 @@ def _div(a: Any, b: Any) -> Any:
 def _require_float(root: fx.Node, *operands: Any) -> None:
     """In half precision the kernel would round once where the user's formula rounds at each op."""
     same = all(dtype_of(operand) == dtype_of(root) for operand in operands)
-    require(same and dtype_of(root) in (torch.float32, torch.float64), "it is not float32 or float64")
+    require(
+        same and dtype_of(root) in (torch.float32, torch.float64), "it is not float32 or float64"
+    )
 
 
 @rule(lambda x: _mul(x, ops.sigmoid(input=x)))
@@ -140,7 +142,9 @@ def _absorb(root: fx.Node, norm: Any, role: str, vector: Any) -> Any:
     if norm.kwargs[role] is not None or not metadata.is_tensor(vector):
         return None
     require(len(norm.users) == 1, f"{norm.name} has another user")
-    require(shape_of(vector) == tuple(norm.kwargs["normalized_shape"]), "it is not one value a feature")
+    require(
+        shape_of(vector) == tuple(norm.kwargs["normalized_shape"]), "it is not one value a feature"
+    )
     _require_float(root, norm, vector)
     return norm.target(**norm.kwargs | {role: vector})
 
@@ -153,10 +157,18 @@ def weight_of_norm(root: fx.Node, norm: Any, weight: Any) -> Any:
 
 @rule(lambda norm, bias: _add(norm, bias))
 def bias_of_norm(root: fx.Node, norm: Any, bias: Any) -> Any:
-    return _absorb(root, norm, "bias", bias) if is_call(norm, ops.layer_norm) and is_constant(bias) else None
+    return (
+        _absorb(root, norm, "bias", bias)
+        if is_call(norm, ops.layer_norm) and is_constant(bias)
+        else None
+    )
 
 
-@rule(lambda scores, dim, dtype, value: ops.matmul(input=ops.softmax(input=scores, dim=dim, dtype=dtype), other=value))
+@rule(
+    lambda scores, dim, dtype, value: ops.matmul(
+        input=ops.softmax(input=scores, dim=dim, dtype=dtype), other=value
+    )
+)
 def attention(root: fx.Node, scores: Any, dim: int, dtype: Any, value: Any) -> Any:
     """softmax(mask(scale * q @ k')) @ v, where the mask and the scale are optional."""
     rank = symbolic(scores).rank
@@ -166,7 +178,10 @@ def attention(root: fx.Node, scores: Any, dim: int, dtype: Any, value: Any) -> A
         mask, scores = ops.logical_not(input=scores.kwargs["mask"]), scores.kwargs["input"]
     elif is_call(scores, ops.add):
         scores, mask = sorted(scores.kwargs.values(), key=lambda term: not _is_scaled_product(term))
-        require(metadata.is_tensor(mask) and dtype_of(mask) == dtype_of(root), "what is added is no mask")
+        require(
+            metadata.is_tensor(mask) and dtype_of(mask) == dtype_of(root),
+            "what is added is no mask",
+        )
     require(_is_scaled_product(scores), "the scores are not a product")
     steps.append(scores)
     if not is_call(scores, ops.matmul):
@@ -186,12 +201,27 @@ def attention(root: fx.Node, scores: Any, dim: int, dtype: Any, value: Any) -> A
 def _is_scaled_product(node: Any) -> bool:
     if is_call(node, ops.mul, ops.div):
         factor = node.kwargs["other"]
-        return isinstance(factor, int | float) and factor != 0 and is_call(node.kwargs["input"], ops.matmul)
+        return (
+            isinstance(factor, int | float)
+            and factor != 0
+            and is_call(node.kwargs["input"], ops.matmul)
+        )
     return is_call(node, ops.matmul)
 
 
 recognize = rewrite_pass(
     "recognize",
-    [silu, hardsigmoid, hardswish, gelu, gelu_tanh, layer_norm, rms_norm, weight_of_norm, bias_of_norm, attention],
+    [
+        silu,
+        hardsigmoid,
+        hardswish,
+        gelu,
+        gelu_tanh,
+        layer_norm,
+        rms_norm,
+        weight_of_norm,
+        bias_of_norm,
+        attention,
+    ],
     after=["simplify", "merge_common_subexpressions"],
 )

@@ -72,7 +72,9 @@ def _compile(pattern: Callable[..., Any]) -> _Call:
     return tree
 
 
-def _match(pattern: Any, value: Any, bound: Bindings, calls: list[fx.Node]) -> Iterator[tuple[Bindings, list[fx.Node]]]:
+def _match(
+    pattern: Any, value: Any, bound: Bindings, calls: list[fx.Node]
+) -> Iterator[tuple[Bindings, list[fx.Node]]]:
     """Every way in which `value` fits: the variables' values, and the calls that were matched."""
     if isinstance(pattern, _Variable):
         if pattern.name not in bound or bound[pattern.name] == value:
@@ -127,11 +129,16 @@ def apply_rules(module: fx.GraphModule, rules: Sequence[Rule]) -> bool:
                 break
         if applied.total() > budget:
             looping = ", ".join(name for name, _ in applied.most_common(2))
-            raise PassError(f"rewriting does not end; the busiest rules are {looping}", hint="make sure that no rule undoes another")
+            raise PassError(
+                f"rewriting does not end; the busiest rules are {looping}",
+                hint="make sure that no rule undoes another",
+            )
     return bool(applied)
 
 
-def _attempt(module: fx.GraphModule, root: fx.Node, pattern: _Call, each: Rule) -> list[fx.Node] | None:
+def _attempt(
+    module: fx.GraphModule, root: fx.Node, pattern: _Call, each: Rule
+) -> list[fx.Node] | None:
     """The nodes that were added, or None if the rule did not apply."""
     for bound, calls in _match(pattern, root, {}, []):
         with building(module, before=root) as builder:
@@ -146,7 +153,9 @@ def _attempt(module: fx.GraphModule, root: fx.Node, pattern: _Call, each: Rule) 
                 substitute(builder, {root: replacement})
             except DeclineError as reason:
                 builder.undo()
-                root.meta["declined"] = root.meta.get("declined", {}) | {each.replace.__name__: str(reason)}
+                root.meta["declined"] = root.meta.get("declined", {}) | {
+                    each.replace.__name__: str(reason)
+                }
                 continue
         return builder.added
     return None

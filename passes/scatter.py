@@ -7,13 +7,19 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops, metadata
+from acc import acc_ops
 from acc.acc_ops._arguments import is_basic_index
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from passes import analysis
-from passes.shapes.inference import shape_of, symbolic
+from passes.shapes.inference import symbolic
 
-_RESHAPES = (acc_ops.reshape, acc_ops.flatten, acc_ops.unflatten, acc_ops.squeeze, acc_ops.unsqueeze)
+_RESHAPES = (
+    acc_ops.reshape,
+    acc_ops.flatten,
+    acc_ops.unflatten,
+    acc_ops.squeeze,
+    acc_ops.unsqueeze,
+)
 _IDENTITIES = (acc_ops.copy_, acc_ops.contiguous, acc_ops.detach, acc_ops.to_dtype)
 _SPLITS = (acc_ops.split, acc_ops.chunk)
 
@@ -25,7 +31,13 @@ def is_invertible(view: fx.Node) -> bool:
         return all(isinstance(entry, fx.Node) or is_basic_index(entry) for entry in entries)
     if view.target is acc_ops.getitem:
         return analysis.is_call(view.kwargs["input"], *_SPLITS)
-    return view.target in (*_RESHAPES, *_IDENTITIES, *_SPLITS, acc_ops.permute, acc_ops.slice_tensor)
+    return view.target in (
+        *_RESHAPES,
+        *_IDENTITIES,
+        *_SPLITS,
+        acc_ops.permute,
+        acc_ops.slice_tensor,
+    )
 
 
 def viewed(view: fx.Node) -> Any:
@@ -43,7 +55,9 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
     if view.target in _IDENTITIES:
         return part
     if view.target in _RESHAPES:
-        return acc_ops.reshape(input=part, shape=tuple(size(whole, d) for d in range(symbolic(whole).rank)))
+        return acc_ops.reshape(
+            input=part, shape=tuple(size(whole, d) for d in range(symbolic(whole).rank))
+        )
     if view.target is acc_ops.permute:
         order = [dim % len(kwargs["permutation"]) for dim in kwargs["permutation"]]
         return acc_ops.permute(input=part, permutation=tuple(map(order.index, range(len(order)))))
@@ -54,7 +68,9 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
     elif analysis.is_element(view):
         split = kwargs["input"]
         dim = split.kwargs["dim"]
-        step = split.kwargs.get("split_size") or _chunk_length(size(whole, dim), split.kwargs["chunks"])
+        step = split.kwargs.get("split_size") or _chunk_length(
+            size(whole, dim), split.kwargs["chunks"]
+        )
         start = _arithmetic("mul", step, kwargs["idx"])
     else:
         return acc_ops.setitem(input=whole, idx=kwargs["idx"], value=part)

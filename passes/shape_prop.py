@@ -48,7 +48,10 @@ def shape_prop_pass(module: fx.GraphModule, /, *args: Any, **kwargs: Any) -> fx.
         named = name_arguments(module.convention.signature, args, kwargs)
         given = [named.get(name, _SAMPLE) for name in module.convention.inputs]
         given += [_SAMPLE] * (len(placeholders) - len(given))
-        inputs = [metadata.stand_in(n) if x is _SAMPLE else x for n, x in zip(placeholders, given, strict=True)]
+        inputs = [
+            metadata.stand_in(n) if x is _SAMPLE else x
+            for n, x in zip(placeholders, given, strict=True)
+        ]
     else:
         rest = placeholders[len(args) :]
         inputs += [kwargs.get(n.target, *n.args) for n in rest if n.target in kwargs or n.args]
@@ -73,7 +76,9 @@ class _Counter(DispatchMode):
             elif torch.Tag.pointwise in func.tags and "clone" not in func.__name__:
                 self.flops += tensors[0].numel()
             elif any(word in func.__name__ for word in _ARITHMETIC):
-                self.flops += structure.tensors_in(args)[0].numel() if structure.tensors_in(args) else 0
+                self.flops += (
+                    structure.tensors_in(args)[0].numel() if structure.tensors_in(args) else 0
+                )
         return result
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import fx
 
 from acc import acc_ops as ops
@@ -63,7 +62,9 @@ def part_of_split_is_slice(root: fx.Node, input: Any, idx: Any) -> Any:
         return None
     whole, dim = input.kwargs["input"], input.kwargs["dim"]
     step, length = symbolic(input)[0].shape[dim], shape_of(root)[dim]
-    require(not env_of(root.graph.owning_module).depends_on_data(step, length), "sizes depend on data")
+    require(
+        not env_of(root.graph.owning_module).depends_on_data(step, length), "sizes depend on data"
+    )
     return ops.slice_tensor(input=whole, dim=dim, start=idx * step, stop=idx * step + length)
 
 
@@ -72,7 +73,10 @@ def reshape_of_reshape(root: fx.Node, input: Any, **_: Any) -> Any:
     if not is_call(input, *RESHAPES):
         return None
     _shares_nothing_new(root)
-    require(not env_of(root.graph.owning_module).depends_on_data(*shape_of(root)), "sizes depend on data")
+    require(
+        not env_of(root.graph.owning_module).depends_on_data(*shape_of(root)),
+        "sizes depend on data",
+    )
     return ops.reshape(input=input.kwargs["input"], shape=shape_of(root))
 
 

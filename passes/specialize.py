@@ -143,7 +143,9 @@ def _fold_numbers(module: Any, env: ShapeEnv) -> None:
             continue
         elif isinstance(value, int | float):
             replace_by_literal(node, value)
-        elif isinstance(value, sympy.Expr) and not analysis.is_call(node, acc_ops.scalar) or _counts(node):
+        elif (
+            isinstance(value, sympy.Expr) and not analysis.is_call(node, acc_ops.scalar)
+        ) or _counts(node):
             with building(module, node) as builder:
                 node.replace_all_uses_with(builder.size(value))
 
@@ -154,7 +156,11 @@ def _counts(node: fx.Node) -> bool:
 
 def _is_closed(value: Any, env: ShapeEnv) -> bool:
     """Whether a number follows from the inputs' sizes."""
-    return value is not UNKNOWN and isinstance(value, int | float | sympy.Expr) and not env.depends_on_data(value)
+    return (
+        value is not UNKNOWN
+        and isinstance(value, int | float | sympy.Expr)
+        and not env.depends_on_data(value)
+    )
 
 
 def _prove_or_hoist(module: Any, env: ShapeEnv, node: fx.Node) -> None:

@@ -35,7 +35,9 @@ class _Name(str):
 
 
 def _show(value: Any) -> str:
-    return repr(fx.map_arg(value, lambda n: _Name(f"@{n.target}" if n.op == "get_attr" else n.name)))
+    return repr(
+        fx.map_arg(value, lambda n: _Name(f"@{n.target}" if n.op == "get_attr" else n.name))
+    )
 
 
 def _line(node: fx.Node) -> str:
@@ -47,6 +49,10 @@ def _line(node: fx.Node) -> str:
         for name, value in node.kwargs.items()
         if name not in defaults or value != defaults[name]
     ]
-    call = "input" if node.op == "placeholder" else f"{metadata.target_name(node)}({', '.join(arguments)})"
+    call = (
+        "input"
+        if node.op == "placeholder"
+        else f"{metadata.target_name(node)}({', '.join(arguments)})"
+    )
     kind = format_type(node)
     return f"{node.name} = {call}{f' : {kind}' if kind else ''}"

@@ -82,13 +82,20 @@ def _check_shape(node: fx.Node, env: ShapeEnv) -> None:
     before = analysis.tensors_of(recorded)
     if node.target not in RULES or "input_index" in node.meta or not before:
         return
-    operands = (t for operand in node.all_input_nodes for t in analysis.tensors_of(symbolic(operand)))
+    operands = (
+        t for operand in node.all_input_nodes for t in analysis.tensors_of(symbolic(operand))
+    )
     if env.depends_on_data(*(size for t in (*before, *operands) for size in t.shape)):
         return
     infer_node(node, env)
     after = analysis.tensors_of(symbolic(node))
     node.meta["symbolic"] = recorded
     for old, new in zip(before, after, strict=False):
-        agree = (sizes.same(a, b) or env.sample(a) == env.sample(b) for a, b in zip(old.shape, new.shape, strict=True))
+        agree = (
+            sizes.same(a, b) or env.sample(a) == env.sample(b)
+            for a, b in zip(old.shape, new.shape, strict=True)
+        )
         if old.rank != new.rank or not all(agree):
-            raise BrokenGraphError(node, f"its shape was {list(old.shape)} and is now {list(new.shape)}")
+            raise BrokenGraphError(
+                node, f"its shape was {list(old.shape)} and is now {list(new.shape)}"
+            )

@@ -1,6 +1,6 @@
 """Measure shape inference: symbolic sizes over the zoo, and a 7-billion-parameter Llama on meta.
 
-    python -m tools.shapes_report [zoo] [times] [llama]
+python -m tools.shapes_report [zoo] [times] [llama]
 """
 
 import resource

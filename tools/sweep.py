@@ -78,7 +78,9 @@ def timm_models() -> Iterator[Entry]:
 SMALL = {
     **dict.fromkeys("hidden_size d_model n_embd dim embed_dim embedding_size emb_dim".split(), 64),
     **dict.fromkeys("num_hidden_layers num_layers n_layer n_layers num_decoder_layers".split(), 2),
-    **dict.fromkeys("encoder_layers decoder_layers num_key_value_heads num_experts_per_tok".split(), 2),
+    **dict.fromkeys(
+        "encoder_layers decoder_layers num_key_value_heads num_experts_per_tok".split(), 2
+    ),
     **dict.fromkeys("num_attention_heads num_heads n_head n_heads".split(), 4),
     **dict.fromkeys("encoder_attention_heads decoder_attention_heads".split(), 4),
     **dict.fromkeys("num_experts num_local_experts n_routed_experts".split(), 4),

@@ -45,7 +45,7 @@ def _quantize_per_tensor(input: Any, scale: Any, zero_point: Any, dtype: torch.d
 
 
 @maps_module("torch.ao.nn.quantized.modules.Quantize")
-def _quantize_module(module: Any, X: Tensor) -> Tensor:  # noqa: N803
+def _quantize_module(module: Any, X: Tensor) -> Tensor:
     out_type = _out_type(module.scale, module.zero_point, module.dtype)
     return quantize_per_tensor(input=X, acc_out_ty=out_type)
 

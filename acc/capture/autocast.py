@@ -56,7 +56,8 @@ def explicit_cast(op: Op, kwargs: dict[str, Any]) -> tuple[bool, torch.dtype | N
     expected = structure.tensors_in(op.run(**kwargs))
     for dtype in (None, *{tensor.dtype for tensor in expected if is_eligible(tensor)}):
         cast = structure.map_leaves(
-            kwargs, lambda leaf, dtype=dtype: leaf.to(dtype) if dtype and is_eligible(leaf) else leaf
+            kwargs,
+            lambda leaf, dtype=dtype: leaf.to(dtype) if dtype and is_eligible(leaf) else leaf,
         )
         with switched(settings(), on=False), contextlib.suppress(RuntimeError):
             if all(map(_identical, structure.tensors_in(op.run(**cast)), expected)):

@@ -11,7 +11,14 @@ from torch import nn
 
 from acc import structure
 from acc.capture import autocast
-from acc.capture.patterns import Found, MismatchError, Pattern, TensorPattern, copy_pattern, tensor_patterns
+from acc.capture.patterns import (
+    Found,
+    MismatchError,
+    Pattern,
+    TensorPattern,
+    copy_pattern,
+    tensor_patterns,
+)
 from acc.capture.results import Output, Template, fill_parts
 from acc.capture.state import Slot
 from acc.errors import GuardError, UsageError
@@ -118,7 +125,9 @@ class Convention:
         else:
             named = self._name(args, kwargs)
         if autocast.settings() != self.autocast:
-            raise self._refusal("autocast", MismatchError("settings", self.autocast, autocast.settings()))
+            raise self._refusal(
+                "autocast", MismatchError("settings", self.autocast, autocast.settings())
+            )
         found = Found()
         for name, pattern in self.patterns.items():
             try:

@@ -59,7 +59,9 @@ def _scopes(model: Any, functions: Iterable[FunctionType]) -> list[dict[str, Any
     """The globals of the code that the model is written in."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     names = {base.__module__ for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
-    theirs = [name for name in names if name in sys.modules and not name.startswith(("torch.", "acc."))]
+    theirs = [
+        name for name in names if name in sys.modules and not name.startswith(("torch.", "acc."))
+    ]
     return [*(vars(sys.modules[name]) for name in theirs), *(f.__globals__ for f in functions)]
 
 

@@ -57,7 +57,9 @@ class TensorPattern:
         if value.dim() != self.rank:
             raise MismatchError("rank", self.rank, f"{value.dim()}, with shape {list(value.shape)}")
         if self.shape is not None and value.shape != self.shape:
-            if any(fixed not in (None, n) for fixed, n in zip(self.shape, value.shape, strict=True)):
+            if any(
+                fixed not in (None, n) for fixed, n in zip(self.shape, value.shape, strict=True)
+            ):
                 traced = ", ".join("any" if size is None else str(size) for size in self.shape)
                 raise MismatchError("shape", f"[{traced}]", list(value.shape))
         if self.strides is not None and value.stride() != self.strides:

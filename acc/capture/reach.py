@@ -52,7 +52,9 @@ def functions_behind(value: Any, depth: int = 0) -> Iterator[FunctionType]:
                 break
 
 
-def methods_run_by(cls: type, entries: Iterable[str] = ("forward", "__call__")) -> list[FunctionType]:
+def methods_run_by(
+    cls: type, entries: Iterable[str] = ("forward", "__call__")
+) -> list[FunctionType]:
     """`forward` and the methods that it may call, in `cls` and its bases."""
     bases = [vars(base) for base in cls.__mro__ if base not in (nn.Module, object)]
     found: dict[FunctionType, None] = {}

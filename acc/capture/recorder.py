@@ -15,17 +15,22 @@ from torch.overrides import TorchFunctionMode
 
 from acc import acc_ops, metadata, structure
 from acc.capture import autocast, extensions, queries, spellings, tracked
+from acc.capture.backups import Backups
 from acc.capture.checks import Checks
 from acc.capture.generators import Generators
 from acc.capture.opaque import record_opaque
 from acc.capture.spellings import Spelling, Target
 from acc.capture.tape import Tape
-from acc.capture.backups import Backups
 from acc.capture.watch import Watch
 from acc.registry import MODULE_MAPPERS, Op, Trait, active
 from acc.shape_impls import ShapeImpls, shape_impl
 from acc.source import Source
-from acc.torch_private import inside_vmap, no_torch_function, overrides_torch_function, with_torch_function
+from acc.torch_private import (
+    inside_vmap,
+    no_torch_function,
+    overrides_torch_function,
+    with_torch_function,
+)
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
@@ -250,7 +255,9 @@ class Recorder(TorchFunctionMode):
             return tracked.compute(kwargs["op"], *kwargs["operands"])
         if op.function is acc_ops.guard:
             value = kwargs["value"]
-            op.run(**kwargs | {"value": value.pin() if isinstance(value, tracked.Number) else value})
+            op.run(
+                **kwargs | {"value": value.pin() if isinstance(value, tracked.Number) else value}
+            )
             return None
         operand = kwargs.get("input")
         if op.function in (acc_ops.getitem, acc_ops.attribute) and not isinstance(operand, Tensor):
@@ -342,7 +349,9 @@ class Recorder(TorchFunctionMode):
     def is_leaf(self, module: nn.Module) -> bool:
         if isinstance(module, torch.jit.ScriptModule):
             return True
-        return isinstance(module, self.options.leaves) and self.tape.attributes.path_of(module) != ""
+        return (
+            isinstance(module, self.options.leaves) and self.tape.attributes.path_of(module) != ""
+        )
 
     @contextlib.contextmanager
     def _mapped_forward(self, module: nn.Module) -> Iterator[None]:

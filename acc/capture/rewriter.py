@@ -13,7 +13,6 @@ listening, it behaves as the original does.
 """
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -208,7 +207,9 @@ class _Transformer(ast.NodeTransformer):
         self.generic_visit(node)
         *preamble, last = node.body
         raises = isinstance(last, ast.Raise) and last.exc is not None
-        if not (raises and all(isinstance(s, ast.Assign) for s in preamble) and _is_simple(node.test)):
+        if not (
+            raises and all(isinstance(s, ast.Assign) for s in preamble) and _is_simple(node.test)
+        ):
             return node
         return self._check("raise", node, _clauses(node.test, True), node.body, node.orelse)
 
@@ -223,7 +224,9 @@ class _Transformer(ast.NodeTransformer):
         site = f"{_MARK}{len(self.sites)}"
         self.sites.append(Site(kind, failure, self.class_name))
         tests = " or ".join(f"_acc_check.fails(0, {when})" for _, when in clauses)
-        block = self._parse(f"with LISTENER.check({site!r}) as _acc_check: _acc_failed = {tests}", at)
+        block = self._parse(
+            f"with LISTENER.check({site!r}) as _acc_check: _acc_failed = {tests}", at
+        )
         test = block.body[0].value
         for call, (condition, _) in zip(getattr(test, "values", [test]), clauses, strict=True):
             call.args[0] = condition

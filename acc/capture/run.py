@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from acc import metadata, structure
 from acc.capture import autocast, patches, reach, rewriter, tracked
 from acc.capture.attributes import Attributes
+from acc.capture.backups import Backups
 from acc.capture.convention import Convention, name_arguments, signature_of
 from acc.capture.generators import Generators
 from acc.capture.patterns import ContainerPattern, Pattern, ValuePattern, pattern_of
@@ -22,7 +23,6 @@ from acc.capture.replay import replay
 from acc.capture.results import Given, Literal, Template, template_of
 from acc.capture.state import Change, Snapshot
 from acc.capture.tape import Origin, Tape
-from acc.capture.backups import Backups
 from acc.errors import TraceError
 from acc.source import Source
 from acc.torch_private import NORM_LAYERS
@@ -68,7 +68,9 @@ class Run:
         patterns: dict[str, Pattern] = {}
         for name, value in named.items():
             usable = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
-            node = tape.add("placeholder", name if usable and name != "self" else f"_{len(patterns)}")
+            node = tape.add(
+                "placeholder", name if usable and name != "self" else f"_{len(patterns)}"
+            )
             node.type = annotations.get(name)
             if name in concrete:
                 patterns[name], named[name] = ValuePattern(concrete[name]), concrete[name]
@@ -100,7 +102,11 @@ class Run:
             key: self._stand_in(part, pattern.parts[key], self.tape.element(origin, key, part))
             for key, part in (structure.children(value) or {}).items()
         }
-        copy = tracked.WatchedDict(parts) if pattern.cls is dict else structure.rebuild(pattern.cls, parts)
+        copy = (
+            tracked.WatchedDict(parts)
+            if pattern.cls is dict
+            else structure.rebuild(pattern.cls, parts)
+        )
         self._given[index] = (copy, parts, pattern)
         return copy
 

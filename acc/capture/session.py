@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
 from acc import metadata, structure
 from acc.capture import patches, settle
+from acc.capture.backups import Backups, PythonRng, rng_preserved
 from acc.capture.convention import Convention, State
 from acc.capture.patterns import pattern_of, tensor_patterns
 from acc.capture.recorder import Options
 from acc.capture.run import Run
 from acc.capture.state import Change, Snapshot
-from acc.capture.backups import Backups, PythonRng, rng_preserved
 from acc.errors import TraceError
-from acc.source import Source
 
 
 @dataclass
@@ -49,7 +46,11 @@ def capture(
 def undone(model: Any, written: Iterable[Tensor]) -> Iterator[None]:
     """Run a model that has been captured, or a form of it, and leave no trace of the call."""
     with patches.LOCK:
-        snapshot, backups, python_rng = Snapshot(model, lambda module: False), Backups(), PythonRng()
+        snapshot, backups, python_rng = (
+            Snapshot(model, lambda module: False),
+            Backups(),
+            PythonRng(),
+        )
         for tensor in written:
             backups.save(tensor)
         try:
@@ -106,7 +107,8 @@ class _Session:
         others = [change for change in changes if change not in carried]
         nodes = list(run.outputs)
         templates = {
-            id(c): run.template(c.new[len(c.old) :] if c.appended else c.new, nodes) for c in changes
+            id(c): run.template(c.new[len(c.old) :] if c.appended else c.new, nodes)
+            for c in changes
         }
         for change in carried:
             change.slot.set(change.old)
@@ -132,7 +134,10 @@ class _Session:
             second = self.record(left)
             guarded = {change.slot.name for change in carried}
             steady = all(
-                c.in_leaf or c.appended or c.slot.name in guarded or settle.same_values(c.old, c.new)
+                c.in_leaf
+                or c.appended
+                or c.slot.name in guarded
+                or settle.same_values(c.old, c.new)
                 for c in left.changes()
             )
         except Exception:  # the second call fails, so the guard must keep it from running
@@ -157,7 +162,9 @@ def _feeds_the_graph(change: Change, run: Run) -> bool:
 def _make_inputs(run: Run, change: Change, before: Any) -> None:
     """Turn the tensors that a slot held from constants into placeholders."""
     tape = run.tape
-    for tensor, pattern in zip(structure.tensors_in(change.old), tensor_patterns(before), strict=True):
+    for tensor, pattern in zip(
+        structure.tensors_in(change.old), tensor_patterns(before), strict=True
+    ):
         first_call = next((node for node in tape.graph.nodes if node.op != "placeholder"), None)
         with tape.graph.inserting_before(first_call) if first_call else contextlib.nullcontext():
             node = tape.graph.placeholder(f"_state_{len(run.input_origins)}")

@@ -35,7 +35,9 @@ class Comparison:
     def _inherited(self) -> dict[fx.Node, fx.Node]:
         """The second run's constants that the first run computed."""
         first, second = self._first.tape, self._second.tape
-        stored = [tensor() for tensor, _ in second.strangers] + list(second.attributes.used.values())
+        stored = [tensor() for tensor, _ in second.strangers] + list(
+            second.attributes.used.values()
+        )
         found = {
             second.argument(tensor): first.argument(tensor)
             for tensor in stored
@@ -48,7 +50,9 @@ class Comparison:
         target = node.target
         if node.op in ("get_attr", "call_module") and "check" not in node.meta:
             value = run.tape.attributes.used[str(target)]
-            is_named = run.tape.attributes.path_of(value) == target and "_constant" not in str(target)
+            is_named = run.tape.attributes.path_of(value) == target and "_constant" not in str(
+                target
+            )
             target = str(target if is_named else node.meta.get("tensor_meta"))
         kwargs = {k: v for k, v in node.kwargs.items() if target is not acc_ops.guard or k != "at"}
         operands = fx.map_arg((node.args, kwargs), lambda n: f"%{self._numbers[n]}")
@@ -87,7 +91,10 @@ class Comparison:
             if metadata.traits(node) & Trait.RANDOM
             or "random" in node.meta
             or node in outside
-            or (metadata.traits(node) & (Trait.WRITES | Trait.OPAQUE) and node in run.tape.from_inputs)
+            or (
+                metadata.traits(node) & (Trait.WRITES | Trait.OPAQUE)
+                and node in run.tape.from_inputs
+            )
         ]
         return effects, [self._numbers[node] for node in run.outputs]
 

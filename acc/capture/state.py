@@ -163,7 +163,9 @@ class Snapshot:
         self._copies.append((holder, entries, path, in_leaf))
         if entries:
             whole = isinstance(holder, _WHOLE)
-            self._enqueue(dict(enumerate(entries[None])) if whole else entries, path, depth, in_leaf)
+            self._enqueue(
+                dict(enumerate(entries[None])) if whole else entries, path, depth, in_leaf
+            )
 
     def _enqueue(self, entries: Any, path: structure.Path, depth: int, in_leaf: bool) -> None:
         for key, value in entries.items():
@@ -189,7 +191,9 @@ class Snapshot:
                 is_cell = isinstance(holder, types.CellType)
                 name = structure.describe_path(path if whole or is_cell else _extend(path, key))
                 appended = whole and self._only_grew(holder, old, new, name)
-                found[id(holder), key] = Change(Slot(holder, key, name), old, new, appended, in_leaf)
+                found[id(holder), key] = Change(
+                    Slot(holder, key, name), old, new, appended, in_leaf
+                )
         return list(found.values())
 
     def _only_grew(self, holder: Any, old: Any, new: Any, name: str) -> bool:

@@ -126,7 +126,9 @@ class Tape:
             node = self.add("call_function", *access)
             node.meta["pure"] = True
         elif is_field:
-            node = self.add("call_function", acc_ops.attribute, (), {"input": whole, "name": key.name})
+            node = self.add(
+                "call_function", acc_ops.attribute, (), {"input": whole, "name": key.name}
+            )
         else:
             node = self.add("call_function", acc_ops.getitem, (), {"input": whole, "idx": key})
         node.meta |= element.described

@@ -17,7 +17,7 @@ from acc import metadata, structure
 from acc.capture.backups import Backups
 from acc.capture.tape import Tape
 from acc.errors import TraceError
-from acc.torch_private import DispatchMode, no_torch_function, storage_of, written_operands
+from acc.torch_private import DispatchMode, no_torch_function, written_operands
 
 
 @dataclass

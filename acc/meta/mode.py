@@ -6,7 +6,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from acc import structure
@@ -71,7 +71,9 @@ class MetaTensorMode(TorchFunctionMode):
         self._follow(name, operands, made, known, run_on)
         return result
 
-    def _follow(self, name: str, operands: list[Tensor], made: list[Tensor], known: bool, run_on: Any) -> None:
+    def _follow(
+        self, name: str, operands: list[Tensor], made: list[Tensor], known: bool, run_on: Any
+    ) -> None:
         """Do to the shadows what a call did to their tensors."""
         writes = name == "__setitem__" or any(a is b for a in made for b in operands)
         if known and (made or writes) and all(map(_is_small, made)):
@@ -96,10 +98,14 @@ class MetaTensorMode(TorchFunctionMode):
         self._shadow(tensor).copy_(real.detach())
 
     def _shadow(self, tensor: Tensor) -> Any:
-        if (storage := storage_of(tensor)) is None or (memory := self._shadows.get(storage)) is None:
+        if (storage := storage_of(tensor)) is None or (
+            memory := self._shadows.get(storage)
+        ) is None:
             return None
         geometry = (tensor.storage_offset(), tensor.shape, tensor.stride())
-        return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(memory.untyped_storage(), *geometry)
+        return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+            memory.untyped_storage(), *geometry
+        )
 
 
 def _is_small(tensor: Tensor) -> bool:

@@ -51,7 +51,9 @@ def torch_repeat_interleave(
 ) -> Any:
     """The size depends on the values of `repeats`, so that must be real, or `output_size` given."""
     if not isinstance(repeats, Tensor | int):
-        raise _RepeatsError(f"repeats is a {type(repeats).__name__}", Source.of_caller(), "pass an int or a tensor")
+        raise _RepeatsError(
+            f"repeats is a {type(repeats).__name__}", Source.of_caller(), "pass an int or a tensor"
+        )
     if isinstance(repeats, Tensor) and output_size is None and not repeats.is_meta:
         slices = input.numel() if dim is None else input.shape[dim]
         output_size = int(repeats.expand(slices).sum())

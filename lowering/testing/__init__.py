@@ -1,6 +1,6 @@
 """A test of every converter of a backend against eager, in one line of a pytest file:
 
-    test_converters = converter_tests(my_backend)
+test_converters = converter_tests(my_backend)
 """
 
 from __future__ import annotations

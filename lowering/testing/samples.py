@@ -80,10 +80,18 @@ class Sample:
             supply = {False: iter(inputs), True: iter(weights)}
             kwargs: Any = fx.node.map_aggregate(
                 self.kwargs,
-                lambda x: next(supply[x.is_weight]) if isinstance(x, Drawn) else inputs[0].shape[0] if x == N else x,
+                lambda x: (
+                    next(supply[x.is_weight])
+                    if isinstance(x, Drawn)
+                    else inputs[0].shape[0]
+                    if x == N
+                    else x
+                ),
             )
             result = self.op(**kwargs)
-            if OPS[self.op].traits & (Trait.VIEW | Trait.MAYBE_VIEW):  # or no backend would be asked
+            if OPS[self.op].traits & (
+                Trait.VIEW | Trait.MAYBE_VIEW
+            ):  # or no backend would be asked
                 return result.clone() if isinstance(result, Tensor) else [x.clone() for x in result]
             return result
 
@@ -127,15 +135,29 @@ _ROWS, _IMAGE = x(N, 5, 7), x(N, 4, 9, 8)
 def _pointwise() -> _Calls:
     def taking(*parameters: str) -> str:
         built_in = (OPS[getattr(acc_ops, name)] for name in acc_ops.__all__)
-        required = {op.name: [k for k, v in op.parameters.items() if v is REQUIRED] for op in built_in if op.traits & Trait.POINTWISE}
-        return " ".join(n for n, given in required.items() if given == list(parameters) and "bitwise" not in n and n not in ("clamp", "gelu"))
+        required = {
+            op.name: [k for k, v in op.parameters.items() if v is REQUIRED]
+            for op in built_in
+            if op.traits & Trait.POINTWISE
+        }
+        return " ".join(
+            n
+            for n, given in required.items()
+            if given == list(parameters) and "bitwise" not in n and n not in ("clamp", "gelu")
+        )
 
     divisor = ints(7, then=lambda t: t.where(t != 0, 3))
-    bitwise, dividing = "bitwise_and bitwise_or bitwise_xor", "div floor_div trunc_div remainder fmod"
+    bitwise, dividing = (
+        "bitwise_and bitwise_or bitwise_xor",
+        "div floor_div trunc_div remainder fmod",
+    )
     yield taking("input"), {"input": _ROWS}
     yield taking("input", "other"), {"input": _ROWS, "other": x(5, 1)}
     yield "abs neg sign relu sqrt exp logical_not bitwise_not", {"input": ints(N, 5)}
-    yield f"add sub mul maximum minimum eq lt {bitwise} {dividing}", {"input": ints(N, 7), "other": divisor}
+    yield (
+        f"add sub mul maximum minimum eq lt {bitwise} {dividing}",
+        {"input": ints(N, 7), "other": divisor},
+    )
     yield f"add sub mul ge ne {dividing}", {"input": ints(N, 7), "other": -2.5}
     yield f"add mul maximum eq gt logical_xor {bitwise}", {"input": mask(N, 7), "other": mask(7)}
     yield "add mul div", {"input": _ROWS, "other": N}
@@ -211,14 +233,20 @@ def _indexing() -> _Calls:
     spots = {"input": _ROWS, "dim": 1, "index": ints(N, 1, 6, below=5)}
     yield "scatter", {**spots, "src": _ROWS}
     yield "scatter", {**spots, "src": 2.0}
-    yield "scatter_reduce", {**spots, "index": ints(N, 4, 6, below=5), "src": _ROWS, "reduce": "sum"}
+    yield (
+        "scatter_reduce",
+        {**spots, "index": ints(N, 4, 6, below=5), "src": _ROWS, "reduce": "sum"},
+    )
     yield "masked_scatter", {"input": _ROWS, "mask": mask(7), "source": _ROWS}
     yield "one_hot", {"input": ints(N, 3, below=4), "num_classes": 4}
     yield "embedding", {"input": ints(N, 3, below=6), "weight": w(6, 4)}
     offsets = ints(4, below=9, then=lambda t: t.sort().values - t.min())
     for mode in ("sum", "mean", "max"):
         yield "embedding_bag", {"input": ints(N, 3, below=6), "weight": w(6, 4), "mode": mode}
-        yield "embedding_bag", {"input": ints(9, below=6), "weight": w(6, 4), "offsets": offsets, "mode": mode}
+        yield (
+            "embedding_bag",
+            {"input": ints(9, below=6), "weight": w(6, 4), "offsets": offsets, "mode": mode},
+        )
 
 
 def _reductions() -> _Calls:
@@ -226,7 +254,10 @@ def _reductions() -> _Calls:
     yield several, {"input": _ROWS, "dim": (0, -1), "keepdim": True}
     yield f"{several} prod max_dim_reduce min_dim_reduce", {"input": _ROWS, "dim": 1}
     yield "sum mean amax any var max_full_reduce min_full_reduce", {"input": _ROWS}
-    yield "sum amax cumsum max_dim_reduce", {"input": ints(N, 9, then=lambda t: t * 2**55 + 1), "dim": 1}
+    yield (
+        "sum amax cumsum max_dim_reduce",
+        {"input": ints(N, 9, then=lambda t: t * 2**55 + 1), "dim": 1},
+    )
     yield "sum amax any all cumsum max_dim_reduce", {"input": mask(N, 3), "dim": 1}
     for dim in (1, -1):
         yield "cumsum cumprod cummax softmax log_softmax", {"input": _ROWS, "dim": dim}
@@ -242,23 +273,51 @@ def _layers() -> _Calls:
     relu, six = ("relu", {}), ("hardtanh", {"min_val": 0.0, "max_val": 6.0})
     yield "linear fused_linear", {"input": _ROWS, "weight": w(70, 7), "bias": w(70)}
     yield "linear", {"input": x(7), "weight": x(3, 7)}
-    yield "fused_linear", {"input": _ROWS, "weight": w(3, 7), "bias": None, "residual": x(N, 5, 3), "activation": relu}
+    yield (
+        "fused_linear",
+        {
+            "input": _ROWS,
+            "weight": w(3, 7),
+            "bias": None,
+            "residual": x(N, 5, 3),
+            "activation": relu,
+        },
+    )
     for left, right in (((N, 1, 5, 7), (3, 7, 2)), ((7,), (N, 7, 2)), ((N, 7), (7,))):
         yield "matmul", {"input": x(*left), "other": x(*right)}
     yield "einsum", {"equation": "...ij,jk->...ki", "operands": [_ROWS, x(7, 3)]}
     plain = {"bias": w(6), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
     yield "conv2d", {"input": _IMAGE, "weight": w(6, 4, 3, 3), **plain}
-    yield "fused_conv2d", {"input": _IMAGE, "weight": w(6, 4, 3, 3), **plain, "residual": x(N, 6, 9, 8), "activation": six}
+    yield (
+        "fused_conv2d",
+        {
+            "input": _IMAGE,
+            "weight": w(6, 4, 3, 3),
+            **plain,
+            "residual": x(N, 6, 9, 8),
+            "activation": six,
+        },
+    )
     for axes in (1, 2, 3):
         image = x(N, 4, *(9, 8, 5)[:axes])
         window = {"stride": (2, 1, 1)[:axes], "padding": (1, 0, 1)[:axes]}
         spaced, kernel = {**window, "dilation": (1, 2, 1)[:axes]}, (3, 2, 2)[:axes]
         for groups in (1, 2):
-            yield f"conv{axes}d", {"input": image, "weight": w(6, 4 // groups, *kernel), **spaced, "groups": groups}
+            yield (
+                f"conv{axes}d",
+                {"input": image, "weight": w(6, 4 // groups, *kernel), **spaced, "groups": groups},
+            )
         extra = {"bias": w(6), "groups": 2, "output_padding": (1, 0, 0)[:axes]}
-        yield f"conv_transpose{axes}d", {"input": image, "weight": w(4, 3, *kernel), **spaced, **extra}
+        yield (
+            f"conv_transpose{axes}d",
+            {"input": image, "weight": w(4, 3, *kernel), **spaced, **extra},
+        )
         for ceil_mode in (False, True):
-            pool = {"input": x(N, 4, *(8, 8, 5)[:axes]), "kernel_size": kernel, "ceil_mode": ceil_mode}
+            pool = {
+                "input": x(N, 4, *(8, 8, 5)[:axes]),
+                "kernel_size": kernel,
+                "ceil_mode": ceil_mode,
+            }
             yield f"max_pool{axes}d", {**pool, **spaced}
             yield f"avg_pool{axes}d", {**pool, **window}
             yield f"avg_pool{axes}d", {**pool, **window, "count_include_pad": False}
@@ -269,10 +328,16 @@ def _layers() -> _Calls:
     for mode in ("nearest", "nearest-exact", "bilinear", "bicubic"):
         for target in ({"size": (5, 13)}, {"scale_factor": 2.0}, {"scale_factor": 1.5}):
             yield "interpolate", {"input": smooth, "mode": mode, **target}
-    yield "interpolate", {"input": smooth, "mode": "bilinear", "size": (12, 3), "align_corners": True}
+    yield (
+        "interpolate",
+        {"input": smooth, "mode": "bilinear", "size": (12, 3), "align_corners": True},
+    )
     yield "grid_sample", {"input": smooth, "grid": x(N, 3, 4, 2, finite=True)}
     affine = {"weight": w(4), "bias": w(4)}
-    yield "batch_norm", {"input": _IMAGE, "running_mean": w(4), "running_var": w(4, then=torch.abs), **affine}
+    yield (
+        "batch_norm",
+        {"input": _IMAGE, "running_mean": w(4), "running_var": w(4, then=torch.abs), **affine},
+    )
     yield "batch_norm", {"input": _IMAGE, "running_mean": None, "running_var": None}
     yield "instance_norm", {"input": _IMAGE, **affine}
     yield "group_norm", {"input": _IMAGE, "num_groups": 2, **affine}
@@ -284,7 +349,11 @@ def _layers() -> _Calls:
         {"attn_mask": mask(5, 1), "scale": 0.3},
         {"attn_mask": mask(5, 1), "plain_softmax": True},
         {"attn_mask": x(N, 1, 5, 6, finite=True)},
-        {"key": x(N, 2, 6, 8, finite=True), "value": x(N, 2, 6, 8, finite=True), "enable_gqa": True},
+        {
+            "key": x(N, 2, 6, 8, finite=True),
+            "value": x(N, 2, 6, 8, finite=True),
+            "enable_gqa": True,
+        },
     ):
         yield "scaled_dot_product_attention", {"query": query, "key": key, "value": key, **options}
     state = x(2, N, 3, finite=True)
@@ -299,7 +368,9 @@ def _quantized() -> _Calls:
         return
 
     def out_type(dtype: Any = None, **qparams: Any) -> Any:
-        return acc_utils.build_raw_tensor_meta(dtype=dtype, qparams={"scale": 0.1, "zero_point": 120} | qparams)
+        return acc_utils.build_raw_tensor_meta(
+            dtype=dtype, qparams={"scale": 0.1, "zero_point": 120} | qparams
+        )
 
     def quantize(tensor: Tensor) -> Tensor:
         return torch.quantize_per_tensor(tensor, 0.13, 60, torch.quint8)
@@ -313,11 +384,17 @@ def _quantized() -> _Calls:
     yield "quantize_per_tensor", {"input": floats, "acc_out_ty": out_type(torch.quint8)}
     yield "quantize_per_channel", {"input": floats, "acc_out_ty": by_channel}
     yield "rescale_quantize_per_tensor", {"input": image, "acc_out_ty": out_type(torch.quint8)}
-    yield "rescale_quantize_per_channel", {"input": x(N, 3, finite=True, then=quantize), "acc_out_ty": by_channel}
+    yield (
+        "rescale_quantize_per_channel",
+        {"input": x(N, 3, finite=True, then=quantize), "acc_out_ty": by_channel},
+    )
     result = {"input": image, "acc_out_ty": out_type()}
     yield "quantized_add quantized_mul", {**result, "other": image}
     yield "quantized_linear", {**result, "weight": w(3, 5, then=quantize_weight), "bias": w(3)}
     geometry = {"stride": (1, 2), "padding": (1, 0), "dilation": (1, 1), "groups": 1}
-    yield "quantized_conv2d", {**result, "weight": w(3, 4, 3, 2, then=quantize_weight), "bias": w(3), **geometry}
+    yield (
+        "quantized_conv2d",
+        {**result, "weight": w(3, 4, 3, 2, then=quantize_weight), "bias": w(3), **geometry},
+    )
     statistics = {"running_mean": w(4), "running_var": w(4, then=torch.exp), "eps": 1e-5}
     yield "quantized_batch_norm2d", {**result, **statistics, "weight": w(4), "bias": w(4)}

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from acc import acc_ops
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
@@ -22,7 +22,7 @@ from acc.capture import spellings
 from acc.registry import OPS, Op, active
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
-from passes.shapes.sizes import Shape, product
+from passes.shapes.sizes import product
 
 _SCALAR_NAMES = {function: name for name, function in SCALAR_FUNCTIONS.items()}
 
@@ -58,7 +58,11 @@ class AbstractTensor:
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(Tensor, name)
-        return functools.partial(call, member, self) if callable(member) else call(member.__get__, self)
+        return (
+            functools.partial(call, member, self)
+            if callable(member)
+            else call(member.__get__, self)
+        )
 
 
 def _operator(name: str) -> Callable[..., Any]:
@@ -75,7 +79,9 @@ for _name in "eq ne lt le gt ge neg abs invert getitem".split():
 def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A torch function on abstract tensors. In place or not, the shape is the same."""
     spelling = spellings.lookup(function)
-    options = {name: v for name, v in kwargs.items() if name not in ("inplace", "_stacklevel", "out")}
+    options = {
+        name: v for name, v in kwargs.items() if name not in ("inplace", "_stacklevel", "out")
+    }
     mapped = spelling and spelling.bind(args, options)
     if not mapped or (result := mapped()) is NotImplemented:
         raise UnknownError
@@ -140,6 +146,12 @@ def _dispatch(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> 
 def expected_rank(module: fx.GraphModule, node: fx.Node) -> int | None:
     """The rank that a convolution, batch norm or adaptive pool gives to an input that has none."""
     is_layer = node.op == "call_module"
-    name = type(module.get_submodule(str(node.target))).__name__ if is_layer else getattr(node.target, "__name__", "")
-    found = re.fullmatch(r"(conv_?(transpose)?|batchnorm|adaptive_?(avg|max)_?pool)([123])d", name.lower())
+    name = (
+        type(module.get_submodule(str(node.target))).__name__
+        if is_layer
+        else getattr(node.target, "__name__", "")
+    )
+    found = re.fullmatch(
+        r"(conv_?(transpose)?|batchnorm|adaptive_?(avg|max)_?pool)([123])d", name.lower()
+    )
     return int(found[4]) + 2 if found and name != "BatchNorm1d" else None

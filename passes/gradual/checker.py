@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, fx
@@ -26,7 +26,9 @@ def symbols_in(graph: fx.Graph) -> set[Any]:
     return {symbol for dim in dims for symbol in getattr(dim, "free_symbols", ())}
 
 
-def compute(env: GradualEnv, module: fx.GraphModule, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+def compute(
+    env: GradualEnv, module: fx.GraphModule, node: fx.Node, values: Mapping[fx.Node, Any]
+) -> Any:
     """What a node's operands say about its result: a `Shaped`, a number, a tuple, or UNKNOWN."""
     if node.op == "get_attr":
         value = metadata.fetch_attribute(module, node.target)
@@ -46,7 +48,9 @@ def compute(env: GradualEnv, module: fx.GraphModule, node: fx.Node, values: Mapp
     except UnknownError:
         return UNKNOWN
     except MisfitError as problem:
-        raise misfit(node, problem, _readable((args, kwargs, _weights(module, node)), env)) from None
+        raise misfit(
+            node, problem, _readable((args, kwargs, _weights(module, node)), env)
+        ) from None
 
 
 def _weights(module: fx.GraphModule, node: fx.Node) -> Any:
@@ -56,17 +60,23 @@ def _weights(module: fx.GraphModule, node: fx.Node) -> Any:
 
 
 def _readable(value: Any, env: GradualEnv) -> Any:
-    return fx.node.map_aggregate(value, lambda x: Shaped(erased(x.shape, env)) if isinstance(x, Shaped) else x)
+    return fx.node.map_aggregate(
+        value, lambda x: Shaped(erased(x.shape, env)) if isinstance(x, Shaped) else x
+    )
 
 
 def erased(shape: Any, env: GradualEnv) -> tuple[Any, ...]:
     """With `Dyn` for each size that involves an unknown."""
-    return tuple(Dyn if env.unknowns & getattr(size, "free_symbols", set()) else size for size in shape)
+    return tuple(
+        Dyn if env.unknowns & getattr(size, "free_symbols", set()) else size for size in shape
+    )
 
 
 def with_dtype(node: fx.Node, shape: Any, computed: Any) -> Shaped:
     traced = metadata.is_tensor(node)
-    return Shaped(tuple(shape), node.meta["tensor_meta"].dtype if traced else getattr(computed, "dtype", None))
+    return Shaped(
+        tuple(shape), node.meta["tensor_meta"].dtype if traced else getattr(computed, "dtype", None)
+    )
 
 
 class GraphTypeChecker:
@@ -108,4 +118,6 @@ def _meet(node: fx.Node, computed: Any, env: GradualEnv) -> Any:
     if len(declared) != computed.rank or any(sizes.is_static(a, b) and a != b for a, b in pairs):
         problem = f"it gives {list(erased(computed.shape, env))}, and is annotated {list(declared)}"
         raise misfit(node, MisfitError(problem), None)
-    return with_dtype(node, (b if a == Dyn or sizes.is_static(b) else a for a, b in pairs), computed)
+    return with_dtype(
+        node, (b if a == Dyn or sizes.is_static(b) else a for a, b in pairs), computed
+    )

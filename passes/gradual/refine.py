@@ -50,7 +50,9 @@ class Refine:
                 self.origins.setdefault(equality, node)
         return True
 
-    def _relate(self, node: fx.Node, dims: tuple[Any, ...], computed: Shaped, env: GradualEnv) -> None:
+    def _relate(
+        self, node: fx.Node, dims: tuple[Any, ...], computed: Shaped, env: GradualEnv
+    ) -> None:
         carried = [dim for operand in node.all_input_nodes for dim in dims_of(operand) or ()]
         for index, (dim, size) in enumerate(zip(dims, computed.shape, strict=True)):
             if env.unknowns & getattr(size, "free_symbols", set()):
@@ -108,15 +110,23 @@ def _unify(refined: Refine) -> dict[Any, Any]:
             continue
         if sizes.is_static(a, b):
             node = refined.origins[equality]
-            raise ShapeError(f"{node.name} needs a size to be both {a} and {b}", node.meta.get("source"))
-        kept, dropped = sorted((a, b), key=lambda x: (not isinstance(x, int), "~" in str(x), len(str(x)), str(x)))
+            raise ShapeError(
+                f"{node.name} needs a size to be both {a} and {b}", node.meta.get("source")
+            )
+        kept, dropped = sorted(
+            (a, b), key=lambda x: (not isinstance(x, int), "~" in str(x), len(str(x)), str(x))
+        )
         parent[dropped] = kept
     return {symbol: find(symbol) for symbol in parent}
 
 
 def _substitute(graph: fx.Graph, values: dict[Any, Any]) -> None:
     def substituted(dim: Any) -> Any:
-        return sizes.simplest(sympy.sympify(dim.xreplace(values))) if isinstance(dim, sympy.Expr) else dim
+        return (
+            sizes.simplest(sympy.sympify(dim.xreplace(values)))
+            if isinstance(dim, sympy.Expr)
+            else dim
+        )
 
     for node in graph.nodes:
         if (dims := dims_of(node)) is not None:

@@ -25,7 +25,9 @@ class RewritingTracer(fx.Tracer):
     def trace(self, root: Any, concrete_args: dict[str, Any] | None = None) -> fx.Graph:
         functions = list(reach.functions_behind(root))
         if isinstance(root, nn.Module):
-            classes = {type(m) for m in root.modules() if m is root or not self.is_leaf_module(m, "")}
+            classes = {
+                type(m) for m in root.modules() if m is root or not self.is_leaf_module(m, "")
+            }
             functions = list({f: None for cls in classes for f in reach.methods_run_by(cls)})
             root = copy.copy(root)
             vars(root).update({k: v.copy() for k, v in vars(root).items() if isinstance(v, dict)})

@@ -44,7 +44,9 @@ def input_shapes(traced: TracedModule, spec: Any, env: ShapeEnv) -> list[Shape]:
         for name, pattern in convention.patterns.items()
         for shape in _shapes(pattern, spec.get(name), (name,), env)
     ]
-    carried = [p for state in convention.state if state.before for p in tensor_patterns(state.before)]
+    carried = [
+        p for state in convention.state if state.before for p in tensor_patterns(state.before)
+    ]
     return shapes + [pattern.sample_shape for pattern in carried]
 
 

@@ -146,7 +146,9 @@ class ShapeEnv:
         self.require("ne", part, 0, "a size cannot be inferred next to a size of 0")
         quotient = self.floor_div(total, part)
         if not sizes.same(quotient * part, total):
-            self.require("eq", quotient * part, total, f"{total} elements are no multiple of {part}")
+            self.require(
+                "eq", quotient * part, total, f"{total} elements are no multiple of {part}"
+            )
         return quotient
 
     def minimum(self, a: Size, b: Size) -> Size:

@@ -54,7 +54,9 @@ def misfit(node: fx.Node, problem: Exception, operands: Any) -> ShapeError:
 
 
 def _last_frame(stack_trace: str | None) -> str | None:
-    return " ".join(" ".join(stack_trace.strip().splitlines()[-2:]).split()) if stack_trace else None
+    return (
+        " ".join(" ".join(stack_trace.strip().splitlines()[-2:]).split()) if stack_trace else None
+    )
 
 
 def _shaped_in(value: Any) -> list[Shaped]:
@@ -143,7 +145,11 @@ def _typed(result: Any, node: fx.Node, env: ShapeEnv) -> Any:
                 if size in env.data_dependent:
                     env.samples.setdefault(size, sampled)
             return dataclasses.replace(value, dtype=sample.dtype)
-        if isinstance(value, tuple) and isinstance(sample, tuple | list) and len(value) == len(sample):
+        if (
+            isinstance(value, tuple)
+            and isinstance(sample, tuple | list)
+            and len(value) == len(sample)
+        ):
             return tuple(map(typed, value, sample))
         return value
 
@@ -162,7 +168,9 @@ def _probe(node: fx.Node, env: ShapeEnv) -> Any:
     if not followed or env.depends_on_data(*known) or not _is_safe_to_probe(node):
         raise UnknownError
     steps = [0] if sizes.is_static(*known) else [0, 1, 64]
-    points = [{s: v + step * (i + 1) for i, (s, v) in enumerate(env.samples.items())} for step in steps]
+    points = [
+        {s: v + step * (i + 1) for i, (s, v) in enumerate(env.samples.items())} for step in steps
+    ]
     results = [_run_on_meta(node, point) for point in points]
 
     def size_like(values: tuple[int, ...]) -> Any:
@@ -203,5 +211,3 @@ def _run_on_meta(node: fx.Node, point: dict[Any, int]) -> Any:
             return metadata.call_target(node, args, kwargs, None)
     except Exception as error:  # no meta kernel, or the shape depends on data
         raise UnknownError from error
-
-

@@ -128,7 +128,9 @@ def overlaps(statement, scope, a, b):
 def generate(seed):
     """(the source, a function from a number to inputs)."""
     chance = random.Random(seed)
-    specs = [(chance.choice(SHAPES), chance.choice(DTYPES), chance.random() < 0.2) for _ in range(3)]
+    specs = [
+        (chance.choice(SHAPES), chance.choice(DTYPES), chance.random() < 0.2) for _ in range(3)
+    ]
 
     def inputs(number):
         generator = torch.Generator().manual_seed(number)
@@ -160,7 +162,9 @@ def generate(seed):
 
 def outcomes(model, call, inputs):
     """Two calls in a row, with the buffer as each left it."""
-    results = [agreement.outcome(call, inputs(n), {}) | {"memory": model.memory.clone()} for n in (1, 2)]
+    results = [
+        agreement.outcome(call, inputs(n), {}) | {"memory": model.memory.clone()} for n in (1, 2)
+    ]
     return {"calls": results}
 
 
@@ -175,7 +179,9 @@ def check(seed, backend=None):
             compiled = default_pipeline().run(traced, compare_on=inputs(1))
         else:
             compiled = lower(model, inputs(0), backend=backend, verify=False)
-        problem = agreement.difference(outcomes(eager, eager, inputs), outcomes(model, compiled, inputs))
+        problem = agreement.difference(
+            outcomes(eager, eager, inputs), outcomes(model, compiled, inputs)
+        )
     except Exception as error:
         raise AssertionError(f"program {seed} failed: {error!r}\n{source}") from error
     assert problem is None, f"program {seed}: {problem}\n{source}"

@@ -53,12 +53,16 @@ def check(name):
         run.seen = {}
         run.run(*(named[key] for key in traced.convention.inputs))
         given = [node for node in run.seen if "input_index" in node.meta]
-        values = {s: n for node in given for s, n in zip(shape_of(node), run.seen[node], strict=True)}
+        values = {
+            s: n for node in given for s, n in zip(shape_of(node), run.seen[node], strict=True)
+        }
         for node, actual in run.seen.items():
             if metadata.is_tensor(node) and not env.depends_on_data(*shape_of(node)):
                 inferred = tuple(evaluate(size, values) for size in shape_of(node))
                 assert inferred == actual, f"{name}: {node.name} is {actual}, not {shape_of(node)}"
                 compared += 1
-        unknown = [n.name for n in run.seen if metadata.is_tensor(n) and env.depends_on_data(*shape_of(n))]
+        unknown = [
+            n.name for n in run.seen if metadata.is_tensor(n) and env.depends_on_data(*shape_of(n))
+        ]
         assert not unknown, f"{name}: no shape for {unknown[:5]}"
     return compared

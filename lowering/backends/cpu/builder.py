@@ -77,7 +77,9 @@ class CpuBuilder(Builder):
             self._copies[view, order] = self.loop(self.allocate(view.shape, order), "x0", view)
         return view if view.is_dense(order) else self._copies[view, order]
 
-    def step(self, views: Sequence[View | None], text: Callable[[], str], scratch: str | None = None) -> None:
+    def step(
+        self, views: Sequence[View | None], text: Callable[[], str], scratch: str | None = None
+    ) -> None:
         """Add C that uses these views. The team finishes one step before it starts the next."""
         for view in filter(None, views):
             view.storage.steps.append(len(self._steps))
@@ -98,7 +100,9 @@ class CpuBuilder(Builder):
                 view = self.loop(self.allocate(view.shape, order), "x0", view)
             view.storage.pointer = f"outputs[{index}]"  # its producer writes it there directly
             self._outputs.append(Layout(view.shape, order))
-        in_arena = [storage for storage in self._storages if storage.pointer is None and storage.steps]
+        in_arena = [
+            storage for storage in self._storages if storage.pointer is None and storage.steps
+        ]
         self.source = self.c.program(self._steps, in_arena)
         if folder := os.environ.get("ACC_DUMP"):
             Path(folder, f"cpu-{self.node.name}.c").write_text(self.source, encoding="utf-8")
@@ -106,7 +110,9 @@ class CpuBuilder(Builder):
 
     def load(self, weights: Weights) -> Program:
         packed = [pack(weights).resolve_neg().contiguous() for pack, _ in self._packers.values()]
-        return NativeProgram(self._library, packed, self.partition.symbols, self._inputs, self._outputs)
+        return NativeProgram(
+            self._library, packed, self.partition.symbols, self._inputs, self._outputs
+        )
 
 
 def _is_plain_cpu_tensor(node: fx.Node) -> str | None:

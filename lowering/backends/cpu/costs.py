@@ -15,7 +15,9 @@ _WEIGHT_READ = 20
 _TRANSFORM = 24
 
 
-def winograd_tile(images: int, height: int, width: int, channels: int, out_channels: int) -> int | None:
+def winograd_tile(
+    images: int, height: int, width: int, channels: int, out_channels: int
+) -> int | None:
     """The best output tile for a 3x3 convolution with stride 1, or None to compute it directly."""
     if os.environ.get("ACC_CPU_WINOGRAD") == "0":
         return None

@@ -95,7 +95,9 @@ class Emitter:
 
         lines = []
         rows = self.size(sizes.product(extent for extent, _ in outer))
-        lines.append(f"const acc_range mine = acc_share(team, {rows if outer else self.size(inner)});")
+        lines.append(
+            f"const acc_range mine = acc_share(team, {rows if outer else self.size(inner)});"
+        )
         body, offsets = [], [[self.pointer(view)] for view in views]
         for level, (extent, steps) in enumerate(outer):
             below = self.size(sizes.product(size for size, _ in outer[level + 1 :]))
@@ -103,10 +105,15 @@ class Emitter:
             for offset, step in zip(offsets, steps, strict=True):
                 offset += [f"i{level} * {self.size(step)}"] if step != 0 else []
         body.append(f"float *restrict out = {' + '.join(offsets[0])};")
-        body += [f"const float *in{i} = {' + '.join(offset)};" for i, offset in enumerate(offsets[1:])]
+        body += [
+            f"const float *in{i} = {' + '.join(offset)};" for i, offset in enumerate(offsets[1:])
+        ]
         span = f"i = 0; i < {self.size(inner)}" if outer else "i = mine.begin; i < mine.end"
         body.append(f"for (int64_t {span}; i++) {{")
-        body += [f"  const float x{i} = in{i}[i * {self.size(step)}];" for i, step in enumerate(inner_steps[1:])]
+        body += [
+            f"  const float x{i} = in{i}[i * {self.size(step)}];"
+            for i, step in enumerate(inner_steps[1:])
+        ]
         body += [f"  out[i * {self.size(inner_steps[0])}] = {expression};", "}"]
         if outer:
             body = ["for (int64_t row = mine.begin; row < mine.end; row++) {", _indent(*body), "}"]

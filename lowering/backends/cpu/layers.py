@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering import Weight, Weights, argument_in, is_weight, rank_in
+from lowering import Weights, argument_in, is_weight, rank_in
 from lowering.backends.cpu import costs, packing
 from lowering.backends.cpu.builder import CpuBuilder, Operand, backend
 from lowering.backends.cpu.emit import number
@@ -50,7 +50,12 @@ def _fits_the_epilogue(node: fx.Node) -> str | None:
 
 
 def _product(
-    builder: CpuBuilder, window: str, tile: int | None, input: View, out: View, layer: dict[str, Any]
+    builder: CpuBuilder,
+    window: str,
+    tile: int | None,
+    input: View,
+    out: View,
+    layer: dict[str, Any],
 ) -> View:
     """Call the direct kernel, or Winograd's if there is a `tile`."""
     weight, bias, panel = layer["weight"], layer["bias"], builder.panel
@@ -91,10 +96,18 @@ def _linear(builder: CpuBuilder, *, input: Operand, **layer: Any) -> View:
 
 
 @backend.converter(
-    ops.conv2d, ops.fused_conv2d, requires=[rank_in("input", 4), argument_in("groups", 1), *_IS_A_LAYER]
+    ops.conv2d,
+    ops.fused_conv2d,
+    requires=[rank_in("input", 4), argument_in("groups", 1), *_IS_A_LAYER],
 )
 def _conv2d(
-    builder: CpuBuilder, *, input: Operand, stride: _Pair, padding: _Pair, dilation: _Pair, **layer: Any
+    builder: CpuBuilder,
+    *,
+    input: Operand,
+    stride: _Pair,
+    padding: _Pair,
+    dilation: _Pair,
+    **layer: Any,
 ) -> View:
     out_channels, channels, *kernel = layer["weight"].shape
     if channels < builder.lanes and any(padding) and dilation[1] == 1:
@@ -135,7 +148,11 @@ def _pool(builder: CpuBuilder, *, input: Operand, **options: Any) -> View:
         kind = "ACC_POOL_ADAPTIVE_MEAN"
     image = builder.dense(input, CHANNELS_LAST)
     out = builder.allocate(builder.result.shape, CHANNELS_LAST)
-    geometry = (options.get(name, (1, 1)) for name in ("kernel_size", "stride", "padding", "dilation"))
+    geometry = (
+        options.get(name, (1, 1)) for name in ("kernel_size", "stride", "padding", "dilation")
+    )
     window, at = _window(builder, image.shape, out.shape, *geometry), builder.c.pointer
-    builder.step([image, out], lambda: f"acc_pool(team, {window},\n    {kind}, {at(image)}, {at(out)});")
+    builder.step(
+        [image, out], lambda: f"acc_pool(team, {window},\n    {kind}, {at(image)}, {at(out)});"
+    )
     return out

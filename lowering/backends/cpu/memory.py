@@ -45,15 +45,21 @@ class View:
         return tuple(sorted(range(len(self.shape)), key=lambda dim: -sample(self.strides[dim])))
 
     def permuted(self, dims: Sequence[int]) -> View:
-        shape, strides = (tuple(values[dim] for dim in dims) for values in (self.shape, self.strides))
+        shape, strides = (
+            tuple(values[dim] for dim in dims) for values in (self.shape, self.strides)
+        )
         return dataclasses.replace(self, shape=shape, strides=strides)
 
     def narrowed(self, dim: int, start: Size, length: Size) -> View:
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
-        return dataclasses.replace(self, shape=shape, offset=self.offset + start * self.strides[dim])
+        return dataclasses.replace(
+            self, shape=shape, offset=self.offset + start * self.strides[dim]
+        )
 
     def broadcast(self, shape: Shape) -> View:
-        own = (0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True))
+        own = (
+            0 if size == 1 else step for size, step in zip(self.shape, self.strides, strict=True)
+        )
         strides = (*[0] * (len(shape) - len(self.shape)), *own)
         return dataclasses.replace(self, shape=shape, strides=strides)
 
@@ -70,7 +76,9 @@ def stack(storages: list[Storage], sample: Callable[[Size], Any]) -> dict[Storag
     def alive_with(storage: Storage) -> list[Storage]:
         first, last = storage.steps[0], storage.steps[-1]
         overlapping = (o for o in offsets if o.steps[0] <= last and first <= o.steps[-1])
-        return sorted((other for other in overlapping if other is not storage), key=offsets.__getitem__)
+        return sorted(
+            (other for other in overlapping if other is not storage), key=offsets.__getitem__
+        )
 
     for storage in sorted(storages, key=lambda storage: -counts[storage]):
         offset = 0

@@ -71,7 +71,9 @@ class NativeProgram:
         self._weights, self._weight_pointers = weights, _pointers(weights)
         self._symbols, self._outputs = symbols, outputs
         self._orders = [None if list(x.order) == sorted(x.order) else x.order for x in inputs]
-        self._idle_arenas: list[Tensor] = []  # reused, since fresh pages cost more than small models
+        self._idle_arenas: list[
+            Tensor
+        ] = []  # reused, since fresh pages cost more than small models
         self._sized = functools.lru_cache(maxsize=64)(self._at_sizes)
 
     def _at_sizes(self, values: tuple[int, ...], threads: int) -> tuple[Any, int, list[Any]]:
@@ -80,7 +82,9 @@ class NativeProgram:
         outputs = []
         for layout in self._outputs:
             shape = [sizes.evaluate(size, known) for size in layout.shape]
-            outputs.append((shape, torch.empty_permuted(shape, layout.order, device="meta").stride()))
+            outputs.append(
+                (shape, torch.empty_permuted(shape, layout.order, device="meta").stride())
+            )
         array = (ctypes.c_int64 * len(values))(*values)
         return array, self._arena_floats(array, threads), outputs
 
@@ -93,7 +97,9 @@ class NativeProgram:
             (tensor if order is None else tensor.permute(order)).resolve_neg().contiguous()
             for tensor, order in zip(inputs, self._orders, strict=True)
         ]
-        outputs = [torch.empty_strided(*layout, dtype=torch.float32, device="cpu") for layout in layouts]
+        outputs = [
+            torch.empty_strided(*layout, dtype=torch.float32, device="cpu") for layout in layouts
+        ]
         arena = self._take_arena(floats)
         pointers = (self._weight_pointers, _pointers(dense), _pointers(outputs), arena.data_ptr())
         status = self._run(array, *pointers, threads, openmp)

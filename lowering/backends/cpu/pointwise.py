@@ -41,12 +41,21 @@ def _pointwise(builder: CpuBuilder, **operands: Any) -> View:
     expression = template.format(**{name: in_c(operand) for name, operand in operands.items()})
     shape = builder.result.shape
     like = next((view for view in views if view.shape == shape), None)  # keep its layout
-    return builder.loop(builder.allocate(shape, like and like.order(builder.sample)), expression, *views)
+    return builder.loop(
+        builder.allocate(shape, like and like.order(builder.sample)), expression, *views
+    )
 
 
 @backend.decomposition(ops.batch_norm)
 def batch_norm_as_scale_and_shift(
-    node: fx.Node, *, input: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any, eps: Any
+    node: fx.Node,
+    *,
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
 ) -> Any:
     if running_mean is None or is_weight("running_mean", "running_var", "weight", "bias")(node):
         return None

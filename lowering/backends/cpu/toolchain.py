@@ -23,7 +23,9 @@ from acc.errors import BuildError, UsageError
 KERNELS = Path(__file__).with_name("kernels")
 FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
 INSTRUCTION_SETS = {
-    "native": ("-mcpu=native",) if platform.machine() in ("arm64", "aarch64") else ("-march=native",),
+    "native": ("-mcpu=native",)
+    if platform.machine() in ("arm64", "aarch64")
+    else ("-march=native",),
     "avx512": ("-mavx512f", "-mfma"),
     "avx2": ("-mavx2", "-mfma"),
     "neon": (),
@@ -77,13 +79,17 @@ def toolchain() -> Toolchain:
         program, *options = [name] if os.path.exists(name) else shlex.split(name)
         if path := shutil.which(program):
             return _toolchain((path, *options), os.environ.get("ACC_CPU_ISA") or "native")
-    raise BuildError(f"the cpu backend needs a C compiler, and found no {' or '.join(names)}", hint=_INSTALL)
+    raise BuildError(
+        f"the cpu backend needs a C compiler, and found no {' or '.join(names)}", hint=_INSTALL
+    )
 
 
 @functools.cache
 def _toolchain(compiler: tuple[str, ...], isa: str) -> Toolchain:
     if isa not in INSTRUCTION_SETS:
-        raise UsageError(f"ACC_CPU_ISA is {isa!r}", hint=f"choose from {', '.join(INSTRUCTION_SETS)}")
+        raise UsageError(
+            f"ACC_CPU_ISA is {isa!r}", hint=f"choose from {', '.join(INSTRUCTION_SETS)}"
+        )
     # The macros name the compiler's version and every feature of this processor.
     macros = _run(*compiler, *INSTRUCTION_SETS["native"], "-dM", "-E", "-x", "c", os.devnull)
     if _FEATURES.get(isa, "") not in macros:

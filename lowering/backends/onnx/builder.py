@@ -89,7 +89,9 @@ class OnnxBuilder(Builder):
         if isinstance(data, Tensor):
             tensor = data.to(dtype)
         else:  # through the widest dtype, to wrap or overflow as torch's own cast does
-            wide = torch.float64 if dtype.is_floating_point or isinstance(data, float) else torch.int64
+            wide = (
+                torch.float64 if dtype.is_floating_point or isinstance(data, float) else torch.int64
+            )
             tensor = torch.tensor(data, dtype=wide, device="cpu").to(dtype)
         key = (dtype, tensor.shape, tensor.numpy().tobytes())
         if key not in self._known:
@@ -161,7 +163,9 @@ class OnnxBuilder(Builder):
         yes, no = (x if type(x) is str else self.cast(x, dtype) for x in (yes, no))
         if dtype != torch.bool:
             return self.op("Where", condition, yes, no)
-        otherwise = self.op("And", self.op("Not", condition), no)  # onnxruntime has no boolean Where
+        otherwise = self.op(
+            "And", self.op("Not", condition), no
+        )  # onnxruntime has no boolean Where
         return self.op("Or", self.op("And", condition, yes), otherwise)
 
     def finish(self, outputs: list[Value]) -> None:
@@ -173,15 +177,21 @@ class OnnxBuilder(Builder):
         def described(name: str, node: fx.Node) -> onnx.ValueInfoProto:
             shaped = symbolic(node)
             dims = [size if isinstance(size, int) else str(size) for size in shaped.shape]
-            return helper.make_tensor_value_info(names.get(name, name), TYPES[carrier(shaped.dtype)], dims)
+            return helper.make_tensor_value_info(
+                names.get(name, name), TYPES[carrier(shaped.dtype)], dims
+            )
 
         inputs = list(map(described, self._inputs, self.partition.inputs))
-        graph = helper.make_graph(self._nodes, "acc", inputs, list(map(described, self._outputs, self.partition.outputs)))
+        graph = helper.make_graph(
+            self._nodes, "acc", inputs, list(map(described, self._outputs, self.partition.outputs))
+        )
         for node in graph.node if names else ():
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
         opsets = [helper.make_opsetid("", OPSET)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="acc")
+        return helper.make_model(
+            graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="acc"
+        )
 
     def _constants(self, weights: Weights) -> Iterable[tuple[str, Tensor]]:
         used = {name for node in self._nodes for name in node.input}
@@ -193,10 +203,14 @@ class OnnxBuilder(Builder):
 
     def load(self, weights: Weights) -> Program:
         feeds = dict(zip(map(str, self._inputs), self.partition.inputs, strict=True))
-        return session.Session(self._model({}), self._constants(weights), feeds, self.partition.outputs)
+        return session.Session(
+            self._model({}), self._constants(weights), feeds, self.partition.outputs
+        )
 
     def export(self, path: Path, weights: Weights, inputs: list[str], outputs: list[str]) -> None:
-        names = dict(zip([*map(str, self._inputs), *self._outputs], [*inputs, *outputs], strict=True))
+        names = dict(
+            zip([*map(str, self._inputs), *self._outputs], [*inputs, *outputs], strict=True)
+        )
         files.write(self._model(names), self._constants(weights), path)
 
 
@@ -247,7 +261,11 @@ def is_float32(node: fx.Node) -> str | None:
     tensors = (t for n in (node, *node.all_input_nodes) for t in analysis.tensors_of(symbolic(n)))
     kinds = {tensor.dtype for tensor in tensors}
     computed = analysis.tensors_of(symbolic(node))[0].dtype
-    return None if torch.float64 not in kinds and carrier(computed) == torch.float32 else "it is not float32"
+    return (
+        None
+        if torch.float64 not in kinds and carrier(computed) == torch.float32
+        else "it is not float32"
+    )
 
 
 def has_dims(node: fx.Node) -> str | None:

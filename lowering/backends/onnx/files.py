@@ -25,7 +25,9 @@ def save(model: onnx.ModelProto, constants: Iterable[tuple[str, Tensor]], path: 
             initializer = numpy_helper.from_array(array, name)
             if external and array.nbytes > _SMALL_BYTES:
                 file.write(bytes(-file.tell() % 4096))  # so that runtimes can map it
-                external_data_helper.set_external_data(initializer, data.name, file.tell(), array.nbytes)
+                external_data_helper.set_external_data(
+                    initializer, data.name, file.tell(), array.nbytes
+                )
                 file.write(initializer.raw_data)
                 initializer.ClearField("raw_data")
             model.graph.initializer.append(initializer)

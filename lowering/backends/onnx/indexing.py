@@ -38,7 +38,11 @@ def _entries(node: fx.Node) -> tuple[Any, ...]:
 
 def _indexes_by_position(node: fx.Node) -> str | None:
     for entry in _entries(node):
-        if not (analysis.dtype_of(entry) != torch.bool if isinstance(entry, fx.Node) else is_basic_index(entry)):
+        if not (
+            analysis.dtype_of(entry) != torch.bool
+            if isinstance(entry, fx.Node)
+            else is_basic_index(entry)
+        ):
             return "its index has a mask"
     return None
 
@@ -65,7 +69,10 @@ def _select(b: OnnxBuilder, x: str, shape: Shape, idx: Any) -> tuple[str, Shape]
         else:
             x, entry = b.op("Gather", x, b.cast(operand, torch.int64), axis=dim), 0
         basic.append(entry)
-    sliced, final = (apply_rule(env, ops.getitem, {"input": Shaped(shape), "idx": i}).shape for i in (tuple(basic), typed))
+    sliced, final = (
+        apply_rule(env, ops.getitem, {"input": Shaped(shape), "idx": i}).shape
+        for i in (tuple(basic), typed)
+    )
     if kept != dim:
         x = b.reshape(x, sliced)
     if len(indexers) <= 1:
@@ -74,7 +81,9 @@ def _select(b: OnnxBuilder, x: str, shape: Shape, idx: Any) -> tuple[str, Shape]
         return x, final
 
     common, places = broadcast(env, *(index.shape for index in indexers.values())), list(indexers)
-    columns = (b.reshape(b.expand(b.cast(i, torch.int64), common), (*common, 1)) for i in indexers.values())
+    columns = (
+        b.reshape(b.expand(b.cast(i, torch.int64), common), (*common, 1)) for i in indexers.values()
+    )
     front = b.transpose(x, [*places, *(d for d in range(kept) if d not in places)])
     x = b.op("GatherND", front, b.op("Concat", *columns, axis=-1))
     if places == list(range(places[0], places[-1] + 1)):  # adjacent ones stay where they were
@@ -94,7 +103,9 @@ def _is_one_mask(node: fx.Node) -> bool:
     return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool] and single
 
 
-@converter(ops.setitem, requires=[lambda node: None if _is_one_mask(node) else _indexes_by_position(node)])
+@converter(
+    ops.setitem, requires=[lambda node: None if _is_one_mask(node) else _indexes_by_position(node)]
+)
 def _setitem(b: OnnxBuilder, *, input: Value, idx: Any, value: Any) -> str:
     if _is_one_mask(b.node):
         mask = idx[0] if isinstance(idx, tuple) else idx
@@ -131,22 +142,39 @@ def _gather(b: OnnxBuilder, *, input: Value, dim: int, index: Value) -> str:
 @converter(
     ops.scatter,
     ops.scatter_reduce,
-    requires=[_has_equal_ranks, argument_in("reduce", "sum", "prod"), argument_in("include_self", True)],
+    requires=[
+        _has_equal_ranks,
+        argument_in("reduce", "sum", "prod"),
+        argument_in("include_self", True),
+    ],
 )
-def _scatter(b: OnnxBuilder, *, input: Value, dim: int, index: Value, src: Any, **options: Any) -> str:
+def _scatter(
+    b: OnnxBuilder, *, input: Value, dim: int, index: Value, src: Any, **options: Any
+) -> str:
     if isinstance(src, Value):
         updates = b.op("Slice", src, b.ints([0] * index.rank), b.ints(index.shape))
     else:
         updates = b.expand(b.cast(src, input.dtype), index.shape)
     reduction = {"sum": "add", "prod": "mul"}.get(options.get("reduce", ""), "none")
-    return b.op("ScatterElements", input, _not_negative(b, index), updates, axis=dim, reduction=reduction)
+    return b.op(
+        "ScatterElements", input, _not_negative(b, index), updates, axis=dim, reduction=reduction
+    )
 
 
 @converter(ops.index_copy, ops.index_add, requires=[has_dims, argument_in("alpha", 1)])
-def _index_update(b: OnnxBuilder, *, input: Value, dim: int, index: Value, source: Value, **_: Any) -> str:
+def _index_update(
+    b: OnnxBuilder, *, input: Value, dim: int, index: Value, source: Value, **_: Any
+) -> str:
     along = b.reshape(_not_negative(b, index), [-1, *[1] * (input.rank - 1 - dim % input.rank)])
     reduction = "add" if b.node.target is ops.index_add else "none"
-    return b.op("ScatterElements", input, b.expand(along, source.shape), source, axis=dim, reduction=reduction)
+    return b.op(
+        "ScatterElements",
+        input,
+        b.expand(along, source.shape),
+        source,
+        axis=dim,
+        reduction=reduction,
+    )
 
 
 @converter(ops.one_hot)
@@ -158,10 +186,22 @@ def _one_hot(b: OnnxBuilder, *, input: Value, **_: Any) -> str:
 
 @converter(
     ops.embedding_bag,
-    requires=[is_float32, argument_in("mode", "sum", "mean"), argument_in("padding_idx", None), argument_in("include_last_offset", False)],
+    requires=[
+        is_float32,
+        argument_in("mode", "sum", "mean"),
+        argument_in("padding_idx", None),
+        argument_in("include_last_offset", False),
+    ],
 )
 def _embedding_bag(
-    b: OnnxBuilder, *, input: Value, weight: Value, offsets: Any, mode: str, per_sample_weights: Any, **_: Any
+    b: OnnxBuilder,
+    *,
+    input: Value,
+    weight: Value,
+    offsets: Any,
+    mode: str,
+    per_sample_weights: Any,
+    **_: Any,
 ) -> str:
     rows = b.op("Gather", weight, _not_negative(b, input))
     if per_sample_weights is not None:
@@ -175,10 +215,14 @@ def _embedding_bag(
 
     # Each index's bag is the number of offsets at or before it, less one.
     (count,), (bags, width) = input.shape, b.result.shape
-    starts = added([count + 1], _not_negative(b, offsets), b.expand(b.literal(1), [bags]), torch.int64)
+    starts = added(
+        [count + 1], _not_negative(b, offsets), b.expand(b.literal(1), [bags]), torch.int64
+    )
     ordinal = b.op("CumSum", b.narrow(starts, 0, 0, count), b.literal(0))
     bag = b.op("Gather", b.op("Concat", b.literal([_FAR]), b.arange(bags), axis=0), ordinal)
-    total = added([bags, width], b.expand(b.reshape(bag, [-1, 1]), [count, width]), rows, torch.float32)
+    total = added(
+        [bags, width], b.expand(b.reshape(bag, [-1, 1]), [count, width]), rows, torch.float32
+    )
     if mode == "sum":
         return total
     one = b.cast(1, torch.float32)

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering import dtype_in, rank_in
+from lowering import dtype_in
 from lowering.backends.onnx.builder import OnnxBuilder, Value, are_literal, converter, is_float32
 from lowering.backends.onnx.reductions import softmax
 from passes.shapes import shape_of, sizes
@@ -43,7 +43,9 @@ def _einsum(b: OnnxBuilder, *, equation: str, operands: Sequence[Value]) -> str:
     return b.op("Einsum", *operands, equation=equation.translate(lowercase))
 
 
-def convolution(b: OnnxBuilder, *, input: Value, weight: Value, bias: Value | None, **options: Any) -> str:
+def convolution(
+    b: OnnxBuilder, *, input: Value, weight: Value, bias: Value | None, **options: Any
+) -> str:
     geometry = {
         "strides": options["stride"],
         "pads": [*options["padding"]] * 2,
@@ -70,7 +72,9 @@ def _affine(b: OnnxBuilder, x: str, weight: Any, bias: Any, shape: Sequence[Any]
     return b.op("Add", x, b.reshape(bias, shape)) if bias else x
 
 
-def _standardized(b: OnnxBuilder, x: str, dims: Sequence[int], eps: Any, *, center: bool = True) -> str:
+def _standardized(
+    b: OnnxBuilder, x: str, dims: Sequence[int], eps: Any, *, center: bool = True
+) -> str:
     """In two passes, so that a large mean does not cancel the variance."""
     x = b.op("Sub", x, b.reduce("ReduceMean", x, dims)) if center else x
     variance = b.reduce("ReduceMean", b.op("Mul", x, x), dims)
@@ -81,28 +85,56 @@ def _per_channel(input: Value) -> list[int]:
     return [-1, *[1] * (input.rank - 2)]
 
 
-def batch_norm(b: OnnxBuilder, *, input: Value, running_mean: Any, running_var: Any, weight: Any, bias: Any, eps: Any) -> str:
+def batch_norm(
+    b: OnnxBuilder,
+    *,
+    input: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any,
+    bias: Any,
+    eps: Any,
+) -> str:
     if running_mean is None:
         normal = _standardized(b, input, [0, *range(2, input.rank)], eps)
         return _affine(b, normal, weight, bias, _per_channel(input))
     ones, zeros = (b.expand(b.cast(value, torch.float32), running_mean.shape) for value in (1, 0))
-    return b.op("BatchNormalization", input, weight or ones, bias or zeros, running_mean, running_var, epsilon=float(eps))
+    return b.op(
+        "BatchNormalization",
+        input,
+        weight or ones,
+        bias or zeros,
+        running_mean,
+        running_var,
+        epsilon=float(eps),
+    )
 
 
 converter(ops.batch_norm, requires=[is_float32, are_literal("eps")])(batch_norm)
 
 
 @converter(ops.group_norm, ops.instance_norm, requires=[is_float32])
-def _group_norm(b: OnnxBuilder, *, input: Value, weight: Any, bias: Any, eps: Any, num_groups: Any = None) -> str:
+def _group_norm(
+    b: OnnxBuilder, *, input: Value, weight: Any, bias: Any, eps: Any, num_groups: Any = None
+) -> str:
     grouped = b.reshape(input, (input.shape[0], num_groups or input.shape[1], -1))
     normal = b.reshape(_standardized(b, grouped, [2], eps), input.shape)
     return _affine(b, normal, weight, bias, _per_channel(input))
 
 
 @converter(ops.layer_norm, requires=[is_float32, are_literal("eps")])
-def _layer_norm(b: OnnxBuilder, *, input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> str:
+def _layer_norm(
+    b: OnnxBuilder, *, input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float
+) -> str:
     scale = weight or b.expand(b.cast(1, torch.float32), normalized_shape)
-    return b.op("LayerNormalization", input, scale, *[bias] if bias else (), axis=-len(normalized_shape), epsilon=float(eps))
+    return b.op(
+        "LayerNormalization",
+        input,
+        scale,
+        *[bias] if bias else (),
+        axis=-len(normalized_shape),
+        epsilon=float(eps),
+    )
 
 
 @converter(ops.rms_norm, requires=[is_float32])
@@ -113,7 +145,9 @@ def _rms_norm(b: OnnxBuilder, *, input: Value, normalized_shape: Any, weight: An
 
 
 @converter(ops.scaled_dot_product_attention, requires=[is_float32])
-def _attention(b: OnnxBuilder, *, query: Value, key: Value, value: Value, attn_mask: Any, **options: Any) -> str:
+def _attention(
+    b: OnnxBuilder, *, query: Value, key: Value, value: Value, attn_mask: Any, **options: Any
+) -> str:
     real = torch.float32
 
     def per_head(x: Value) -> str:
@@ -131,7 +165,9 @@ def _attention(b: OnnxBuilder, *, query: Value, key: Value, value: Value, attn_m
     scores = b.op("Mul", b.op("MatMul", query, keys), scale)
     if options["is_causal"]:
         rows = b.reshape(b.arange(query.shape[-2]), [-1, 1])
-        scores = b.where(b.op("LessOrEqual", b.arange(key.shape[-2]), rows), scores, -math.inf, real)
+        scores = b.where(
+            b.op("LessOrEqual", b.arange(key.shape[-2]), rows), scores, -math.inf, real
+        )
     if attn_mask and attn_mask.dtype != torch.bool:
         scores = b.op("Add", scores, attn_mask)
     elif attn_mask and options["plain_softmax"]:
@@ -147,12 +183,16 @@ def _attention(b: OnnxBuilder, *, query: Value, key: Value, value: Value, attn_m
 
 def _has_no_projection(node: fx.Node) -> str | None:
     states = node.kwargs["hx"]
-    widths = {shape_of(state)[2] for state in (states if isinstance(states, tuple | list) else [states])}
+    widths = {
+        shape_of(state)[2] for state in (states if isinstance(states, tuple | list) else [states])
+    }
     return None if len(widths) == 1 else "it has a projection"
 
 
 @converter(ops.lstm, ops.gru, requires=[is_float32, _has_no_projection])
-def _recurrent(b: OnnxBuilder, *, input: Value, hx: Any, params: Sequence[Value], **options: Any) -> list[str]:
+def _recurrent(
+    b: OnnxBuilder, *, input: Value, hx: Any, params: Sequence[Value], **options: Any
+) -> list[str]:
     is_lstm = b.node.target is ops.lstm
     states, gates = (hx, [0, 3, 1, 2]) if is_lstm else ([hx], [1, 0, 2])  # ONNX's order of gates
     ways, each = 1 + options["bidirectional"], 4 if options["has_biases"] else 2
@@ -174,6 +214,11 @@ def _recurrent(b: OnnxBuilder, *, input: Value, hx: Any, params: Sequence[Value]
             x, *final = b.ops(3, "LSTM", *operands, **attributes)
         else:
             x, *final = b.ops(2, "GRU", *operands, **attributes, linear_before_reset=1)
-        x = b.reshape(b.transpose(x, [0, 2, 1, 3]), (input.shape[swap[0]], input.shape[swap[1]], -1))
+        x = b.reshape(
+            b.transpose(x, [0, 2, 1, 3]), (input.shape[swap[0]], input.shape[swap[1]], -1)
+        )
         finals.append(final)
-    return [b.transpose(x, swap), *(b.op("Concat", *parts, axis=0) for parts in zip(*finals, strict=True))]
+    return [
+        b.transpose(x, swap),
+        *(b.op("Concat", *parts, axis=0) for parts in zip(*finals, strict=True)),
+    ]

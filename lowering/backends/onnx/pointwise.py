@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering import argument_in, dtype_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, are_literal, converter, is_float32
+from lowering import dtype_in
+from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, is_float32
 from passes import analysis
 
 _FLOATS = (torch.float32, torch.float64)
@@ -121,7 +121,9 @@ _FORMULAS: dict[Any, Callable[..., str]] = {
     ops.logsigmoid: lambda b, x, c: b.op("Neg", _softplus(b, b.op("Neg", x), c)),
     ops.gelu: lambda b, x, c, approximate: b.op("Gelu", x, approximate=approximate),
     ops.elu: lambda b, x, c, alpha: _negative_side(b, x, c, b.op("Mul", _expm1(b, x, c), c(alpha))),
-    ops.leaky_relu: lambda b, x, c, negative_slope: _negative_side(b, x, c, b.op("Mul", x, c(negative_slope))),
+    ops.leaky_relu: lambda b, x, c, negative_slope: _negative_side(
+        b, x, c, b.op("Mul", x, c(negative_slope))
+    ),
 }
 for _op, _each in _FORMULAS.items():
     _formula(_op, requires=[is_float32])(_each)
@@ -175,7 +177,11 @@ def _classify(b: OnnxBuilder, *, input: Value) -> str:
 def _is_float_or_small_power(node: fx.Node) -> str | None:
     """onnxruntime raises integers to a power in floating point."""
     small = type(exponent := node.kwargs["exponent"]) is int and 1 <= exponent <= 4
-    return None if analysis.dtype_of(node) in _FLOATS or (small and analysis.dtype_of(node) in _INTS) else "it is a power of integers"
+    return (
+        None
+        if analysis.dtype_of(node) in _FLOATS or (small and analysis.dtype_of(node) in _INTS)
+        else "it is a power of integers"
+    )
 
 
 @converter(ops.pow, requires=[_is_float_or_small_power])
@@ -209,7 +215,13 @@ def _integer_division(b: OnnxBuilder, x: str, divisor: Any) -> tuple[str, str, s
     return quotient, b.op("Sub", x, b.op("Mul", quotient, y)), y
 
 
-@converter(ops.floor_div, ops.trunc_div, ops.remainder, ops.fmod, requires=[dtype_in(torch.float32, *_INTS)])
+@converter(
+    ops.floor_div,
+    ops.trunc_div,
+    ops.remainder,
+    ops.fmod,
+    requires=[dtype_in(torch.float32, *_INTS)],
+)
 def _divide(b: OnnxBuilder, *, input: Any, other: Any) -> str:
     op, dtype = b.node.target, b.result.dtype
     x, zero = b.cast(input, dtype), b.cast(0, dtype)
@@ -228,7 +240,11 @@ def _divide(b: OnnxBuilder, *, input: Any, other: Any) -> str:
     if op is ops.remainder:
         return b.op("Where", wraps, b.op("Add", rest, y), rest)
     floored = b.op("Sub", quotient, b.cast(wraps, dtype))
-    return floored if dtype in _INTS else b.op("Where", b.op("Equal", y, zero), b.op("Div", x, y), floored)
+    return (
+        floored
+        if dtype in _INTS
+        else b.op("Where", b.op("Equal", y, zero), b.op("Div", x, y), floored)
+    )
 
 
 _COMPARISONS = {

@@ -37,39 +37,76 @@ def _overhang(b: OnnxBuilder, input: Value, window: dict[str, Any]) -> list[int]
     if not window["ceil_mode"]:
         return list(window["padding"])
     dilation = window.get("dilation", [1] * len(window["stride"]))
-    axes = zip(input.shape[2:], b.result.shape[2:], window["kernel_size"], window["stride"], window["padding"], dilation, strict=True)
+    axes = zip(
+        input.shape[2:],
+        b.result.shape[2:],
+        window["kernel_size"],
+        window["stride"],
+        window["padding"],
+        dilation,
+        strict=True,
+    )
     return [max((out - 1) * s + d * (k - 1) + 1 - size - p, 0) for size, out, k, s, p, d in axes]
 
 
 @converter(
-    ops.max_pool1d, ops.max_pool2d, ops.max_pool3d, requires=[is_float32, _is_batched, _WINDOW, _fits_or_is_static], quantized=True
+    ops.max_pool1d,
+    ops.max_pool2d,
+    ops.max_pool3d,
+    requires=[is_float32, _is_batched, _WINDOW, _fits_or_is_static],
+    quantized=True,
 )
 def _max_pool(b: OnnxBuilder, *, input: Value, **window: Any) -> str:
     amounts = b.ints([0, 0, *window["padding"], 0, 0, *_overhang(b, input, window)])
 
     def pooled(x: str) -> str:
         padded = b.op("Pad", x, amounts, b.cast(-math.inf, torch.float32))
-        return b.op("MaxPool", padded, kernel_shape=window["kernel_size"], strides=window["stride"], dilations=window["dilation"])
+        return b.op(
+            "MaxPool",
+            padded,
+            kernel_shape=window["kernel_size"],
+            strides=window["stride"],
+            dilations=window["dilation"],
+        )
 
     # MaxPool drops a NaN, and starts from the least finite value. So the kinds are pooled too.
-    kinds = b.where(b.op("IsNaN", input), 1, b.where(b.op("Equal", input, b.cast(-math.inf, torch.float32)), -1, 0, torch.float32), torch.float32)
+    kinds = b.where(
+        b.op("IsNaN", input),
+        1,
+        b.where(b.op("Equal", input, b.cast(-math.inf, torch.float32)), -1, 0, torch.float32),
+        torch.float32,
+    )
     kind, zero = pooled(kinds), b.cast(0, torch.float32)
     result = b.where(b.op("Greater", kind, zero), math.nan, pooled(input), torch.float32)
     return b.where(b.op("Less", kind, zero), -math.inf, result, torch.float32)
 
 
 @converter(
-    ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d,
-    requires=[is_float32, _is_batched, _WINDOW, _fits_or_is_static, argument_in("divisor_override", None)],
+    ops.avg_pool1d,
+    ops.avg_pool2d,
+    ops.avg_pool3d,
+    requires=[
+        is_float32,
+        _is_batched,
+        _WINDOW,
+        _fits_or_is_static,
+        argument_in("divisor_override", None),
+    ],
 )
 def _avg_pool(b: OnnxBuilder, *, input: Value, **window: Any) -> str:
     pads = [*window["padding"], *_overhang(b, input, window)]
     geometry = {"kernel_shape": window["kernel_size"], "strides": window["stride"], "pads": pads}
     if not window["ceil_mode"]:
-        return b.op("AveragePool", input, **geometry, count_include_pad=int(window["count_include_pad"]))
+        return b.op(
+            "AveragePool", input, **geometry, count_include_pad=int(window["count_include_pad"])
+        )
     # The mean of the cells inside the image, times the share that torch gives them.
     share = OPS[b.node.target].run(input=torch.ones(1, 1, *input.shape[2:]), **window)  # type: ignore[index]
-    return b.op("Mul", b.op("AveragePool", input, **geometry, count_include_pad=0), b.literal(share, torch.float32))
+    return b.op(
+        "Mul",
+        b.op("AveragePool", input, **geometry, count_include_pad=0),
+        b.literal(share, torch.float32),
+    )
 
 
 def _is_global_or_static(node: fx.Node) -> str | None:
@@ -77,7 +114,9 @@ def _is_global_or_static(node: fx.Node) -> str | None:
 
 
 @converter(
-    ops.adaptive_avg_pool1d, ops.adaptive_avg_pool2d, ops.adaptive_avg_pool3d,
+    ops.adaptive_avg_pool1d,
+    ops.adaptive_avg_pool2d,
+    ops.adaptive_avg_pool3d,
     requires=[is_float32, _is_batched, _is_global_or_static],
 )
 def _adaptive_avg_pool(b: OnnxBuilder, *, input: Value, output_size: Any) -> str:
@@ -88,7 +127,9 @@ def _adaptive_avg_pool(b: OnnxBuilder, *, input: Value, output_size: Any) -> str
         return b.op("AveragePool", input, kernel_shape=kernel, strides=kernel)
     result: str = input
     for dim, (size, out) in enumerate(zip(input.shape[2:], output_size, strict=True), start=2):
-        spans = (b.narrow(result, dim, i * size // out, -(-(i + 1) * size // out)) for i in range(out))
+        spans = (
+            b.narrow(result, dim, i * size // out, -(-(i + 1) * size // out)) for i in range(out)
+        )
         result = b.op("Concat", *(b.reduce("ReduceMean", span, [dim]) for span in spans), axis=dim)
     return result
 
@@ -96,10 +137,16 @@ def _adaptive_avg_pool(b: OnnxBuilder, *, input: Value, output_size: Any) -> str
 def _factors(node: fx.Node) -> list[Any]:
     """The scale that torch maps coordinates with, where it is not the ratio of the sizes."""
     kwargs: Any = node.kwargs
-    if kwargs["scale_factor"] is None or kwargs["recompute_scale_factor"] or kwargs["align_corners"]:
+    if (
+        kwargs["scale_factor"] is None
+        or kwargs["recompute_scale_factor"]
+        or kwargs["align_corners"]
+    ):
         return []
     factor = kwargs["scale_factor"]
-    return list(factor) if isinstance(factor, tuple | list) else [factor] * (len(shape_of(node)) - 2)
+    return (
+        list(factor) if isinstance(factor, tuple | list) else [factor] * (len(shape_of(node)) - 2)
+    )
 
 
 def _resizes_as_onnx_does(node: fx.Node) -> str | None:
@@ -110,7 +157,10 @@ def _resizes_as_onnx_does(node: fx.Node) -> str | None:
     if whole or not factors:
         return None
     pairs = zip(shape_of(node.kwargs["input"])[2:], shape_of(node)[2:], factors, strict=True)
-    exact = all(sizes.is_static(old) and new != old and int(torch.tensor(f) * old) == new for old, new, f in pairs)
+    exact = all(
+        sizes.is_static(old) and new != old and int(torch.tensor(f) * old) == new
+        for old, new, f in pairs
+    )
     return None if exact else "ONNX would round its scale factor to another size"
 
 
@@ -118,7 +168,9 @@ def _resizes_as_onnx_does(node: fx.Node) -> str | None:
     ops.interpolate,
     requires=[
         is_float32,
-        argument_in("mode", "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"),
+        argument_in(
+            "mode", "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"
+        ),
         argument_in("antialias", False),
         are_literal("scale_factor"),
         _resizes_as_onnx_does,
@@ -135,9 +187,20 @@ def _interpolate(b: OnnxBuilder, *, input: Value, mode: str, **options: Any) -> 
             line = taken[0, 0].movedim(dim - 2, 0).reshape(b.result.shape[dim], -1)[:, 0]
             result = b.op("Gather", result, b.literal(line), axis=dim)
         return result
-    target = (b.literal([1, 1, *factors], torch.float32),) if factors else (None, b.ints(b.result.shape))
+    target = (
+        (b.literal([1, 1, *factors], torch.float32),) if factors else (None, b.ints(b.result.shape))
+    )
     if "nearest" in mode:
-        return b.op("Resize", input, None, *target, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        return b.op(
+            "Resize",
+            input,
+            None,
+            *target,
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor",
+        )
     coordinates = "align_corners" if options["align_corners"] else "half_pixel"
     kind = "cubic" if mode == "bicubic" else "linear"
-    return b.op("Resize", input, None, *target, mode=kind, coordinate_transformation_mode=coordinates)
+    return b.op(
+        "Resize", input, None, *target, mode=kind, coordinate_transformation_mode=coordinates
+    )

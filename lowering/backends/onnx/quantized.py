@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import fx
 
 from acc import acc_ops as ops
 from lowering.backends.onnx import layers
@@ -16,7 +15,10 @@ def _rounded(b: OnnxBuilder, x: str) -> str:
     """`x` on the grid of the result that is being converted."""
     meta = b.node.meta["tensor_meta"]
     storage = torch.uint8 if str(meta.dtype) == "torch.quint8" else torch.int8
-    grid = b.literal(meta.qparams["scale"], torch.float32), b.literal(meta.qparams["zero_point"], storage)
+    grid = (
+        b.literal(meta.qparams["scale"], torch.float32),
+        b.literal(meta.qparams["zero_point"], storage),
+    )
     axis = {"axis": meta.qparams["axis"]} if "axis" in meta.qparams else {}
     return b.op("DequantizeLinear", b.op("QuantizeLinear", x, *grid, **axis), *grid, **axis)
 

@@ -13,7 +13,6 @@ from lowering import argument_in, dtype_in
 from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, has_dims, is_float32
 from passes import analysis
 from passes.shapes import sizes
-from passes.shapes.inference import symbolic
 
 
 def _dims(input: Value, dim: Any) -> list[int]:
@@ -68,7 +67,9 @@ def _amax(b: OnnxBuilder, *, input: Value, dim: Any = None, keepdim: bool = Fals
     return _extreme(b, input, largest, _dims(input, dim), keepdim)
 
 
-def _first_extreme(b: OnnxBuilder, input: Value, largest: bool, dim: int, keepdim: bool) -> list[str]:
+def _first_extreme(
+    b: OnnxBuilder, input: Value, largest: bool, dim: int, keepdim: bool
+) -> list[str]:
     """The values and the indices. The first NaN wins, or else the first of a tie."""
     kept = _extreme(b, input, largest, [dim % input.rank], keepdim=True)
     found = b.op("Equal", input, kept)
@@ -83,7 +84,9 @@ def _max_dim(b: OnnxBuilder, *, input: Value, dim: int, keepdim: bool) -> list[s
     return _first_extreme(b, input, b.node.target is ops.max_dim_reduce, dim, keepdim)
 
 
-@converter(ops.topk, ops.sort, requires=[has_dims, dtype_in(torch.float32, torch.int32, torch.int64)])
+@converter(
+    ops.topk, ops.sort, requires=[has_dims, dtype_in(torch.float32, torch.int32, torch.int64)]
+)
 def _topk(b: OnnxBuilder, *, input: Value, dim: int, **options: Any) -> list[str]:
     largest = options.get("largest", options.get("descending"))
     if options.get("first"):
@@ -109,8 +112,12 @@ def _variance(b: OnnxBuilder, *, input: Value, dim: Any, correction: Any, keepdi
     dims = _dims(input, dim)
     centered = b.op("Sub", input, b.reduce("ReduceMean", input, dims))
     count = b.cast(sizes.product(input.shape[d] for d in dims), input.dtype)
-    freedom = b.op("Max", b.op("Sub", count, b.cast(correction, input.dtype)), b.cast(0, input.dtype))
-    result = b.op("Div", b.reduce("ReduceSum", b.op("Mul", centered, centered), dims, keepdim), freedom)
+    freedom = b.op(
+        "Max", b.op("Sub", count, b.cast(correction, input.dtype)), b.cast(0, input.dtype)
+    )
+    result = b.op(
+        "Div", b.reduce("ReduceSum", b.op("Mul", centered, centered), dims, keepdim), freedom
+    )
     return b.op("Sqrt", result) if b.node.target is ops.std else result
 
 

@@ -46,7 +46,9 @@ class Session:
         # A rounding that a quantize/dequantize pair asks for must happen.
         options.add_session_config_entry("session.disable_double_qdq_remover", "1")
         self._inputs, self._outputs = inputs, outputs
-        self._sources = {node.name: node.meta["source"] for node in outputs[0].graph.nodes} if outputs else {}
+        self._sources = (
+            {node.name: node.meta["source"] for node in outputs[0].graph.nodes} if outputs else {}
+        )
         with tempfile.TemporaryDirectory() as folder:
             path = files.save(model, constants, Path(folder, "model.onnx"))[-1]
             try:
@@ -55,7 +57,10 @@ class Session:
                 raise self._explained(BuildError, "cannot load the graph", error) from error
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        feeds = {name: _fed(x, node) for (name, node), x in zip(self._inputs.items(), inputs, strict=True)}
+        feeds = {
+            name: _fed(x, node)
+            for (name, node), x in zip(self._inputs.items(), inputs, strict=True)
+        }
         try:
             arrays = self._session.run(None, feeds)
         except Exception as error:
@@ -72,8 +77,15 @@ class Session:
 def _fed(tensor: Tensor, node: fx.Node) -> Any:
     if tensor.is_quantized:
         traced = node.meta["tensor_meta"].qparams
-        if "axis" not in traced and (tensor.q_scale(), tensor.q_zero_point()) != (traced["scale"], traced["zero_point"]):
-            raise GuardError(f"{node.name} was traced with the quantization {traced}", node.meta["source"], "quantize it as the sample was")
+        if "axis" not in traced and (tensor.q_scale(), tensor.q_zero_point()) != (
+            traced["scale"],
+            traced["zero_point"],
+        ):
+            raise GuardError(
+                f"{node.name} was traced with the quantization {traced}",
+                node.meta["source"],
+                "quantize it as the sample was",
+            )
         tensor = tensor.dequantize()
     return tensor.detach().resolve_neg().contiguous().numpy()
 
@@ -89,4 +101,6 @@ def _returned(array: Any, node: fx.Node) -> Tensor:
     if "axis" not in meta.qparams:
         return torch.quantize_per_tensor(tensor, scale, zero, meta.dtype)
     scales = torch.tensor(scale, dtype=torch.float64)
-    return torch.quantize_per_channel(tensor, scales, torch.tensor(zero), meta.qparams["axis"], meta.dtype)
+    return torch.quantize_per_channel(
+        tensor, scales, torch.tensor(zero), meta.qparams["axis"], meta.dtype
+    )

@@ -9,9 +9,8 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering import argument_in
 from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, has_dims
-from passes.shapes import shape_of, sizes
+from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size
 
@@ -77,7 +76,9 @@ def _repeats_evenly(node: fx.Node) -> str | None:
 
 
 @converter(ops.repeat_interleave, requires=[_repeats_evenly])
-def _repeat_interleave(b: OnnxBuilder, *, input: Value, repeats: Size, dim: int | None, **_: Any) -> str:
+def _repeat_interleave(
+    b: OnnxBuilder, *, input: Value, repeats: Size, dim: int | None, **_: Any
+) -> str:
     at = input.rank if dim is None else dim % input.rank + 1
     before, after = input.shape[:at], input.shape[at:]
     spread = b.expand(b.reshape(input, (*before, 1, *after)), (*before, repeats, *after))
@@ -126,7 +127,9 @@ def _triangle(b: OnnxBuilder, *, input: Value, diagonal: Size) -> str:
 
 def _gather_windows(b: OnnxBuilder, x: str, dim: int, outer: Any, inner: Any) -> str:
     """`dim` becomes two, whose (count, step) are `outer` and `inner`."""
-    first, second = (b.op("Mul", b.arange(n), b.cast(step, torch.int64)) for n, step in (outer, inner))
+    first, second = (
+        b.op("Mul", b.arange(n), b.cast(step, torch.int64)) for n, step in (outer, inner)
+    )
     return b.op("Gather", x, b.op("Add", b.reshape(first, [-1, 1]), second), axis=dim)
 
 
@@ -138,11 +141,19 @@ def _windows(b: OnnxBuilder, *, input: Value, dimension: int, size: Size, step: 
 
 
 @converter(ops.im2col)
-def _im2col(b: OnnxBuilder, *, input: Value, kernel_size: Any, dilation: Any, padding: Any, stride: Any) -> str:
+def _im2col(
+    b: OnnxBuilder, *, input: Value, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> str:
     lead = input.rank - 2
     result = b.op("Pad", input, b.ints([*[0] * lead, *padding] * 2))
     for axis in (1, 0):
         reach = dilation[axis] * (kernel_size[axis] - 1) + 1
-        places = sizes.floor_div(input.shape[lead + axis] + 2 * padding[axis] - reach, stride[axis]) + 1
-        result = _gather_windows(b, result, lead + axis, (kernel_size[axis], dilation[axis]), (places, stride[axis]))
-    return b.reshape(b.transpose(result, [*range(lead), lead, lead + 2, lead + 1, lead + 3]), b.result.shape)
+        places = (
+            sizes.floor_div(input.shape[lead + axis] + 2 * padding[axis] - reach, stride[axis]) + 1
+        )
+        result = _gather_windows(
+            b, result, lead + axis, (kernel_size[axis], dilation[axis]), (places, stride[axis])
+        )
+    return b.reshape(
+        b.transpose(result, [*range(lead), lead, lead + 2, lead + 1, lead + 3]), b.result.shape
+    )

@@ -147,7 +147,13 @@ def _bags(indices: Shaped, offsets: Shaped | None, include_last_offset: bool) ->
 
 @rule("embedding_bag")
 def _embedding_bag(
-    env: ShapeEnv, *, input: Shaped, weight: Shaped, offsets: Any, include_last_offset: bool, **_: Any
+    env: ShapeEnv,
+    *,
+    input: Shaped,
+    weight: Shaped,
+    offsets: Any,
+    include_last_offset: bool,
+    **_: Any,
 ) -> Shaped:
     return shaped((_bags(input, offsets, include_last_offset), weight.shape[1]))
 

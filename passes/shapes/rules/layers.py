@@ -43,7 +43,9 @@ def _matmul(env: ShapeEnv, *, input: Shaped, other: Shaped) -> Shaped:
         raise MisfitError("an operand has no dims")
     env.equal(input.shape[-1], other.shape[-min(other.rank, 2)], "the inner sizes")
     columns = other.shape[-1:] if other.rank > 1 else ()
-    return shaped((*broadcast(env, input.shape[:-2], other.shape[:-2]), *input.shape[-2:-1], *columns))
+    return shaped(
+        (*broadcast(env, input.shape[:-2], other.shape[:-2]), *input.shape[-2:-1], *columns)
+    )
 
 
 @rule("einsum")
@@ -61,7 +63,9 @@ def _einsum(env: ShapeEnv, *, equation: str, operands: Any) -> Shaped:
         for letter, size in zip(before + after, named, strict=True):
             letters[letter] = env.broadcast(letters.get(letter, 1), size)
     if not arrow:
-        result = "." + "".join(sorted(x for x, n in Counter(terms).items() if n == 1 and x in letters))
+        result = "." + "".join(
+            sorted(x for x, n in Counter(terms).items() if n == 1 and x in letters)
+        )
     return shaped(size for x in result for size in (batch if x == "." else [letters[x]]))
 
 
@@ -107,7 +111,9 @@ def _transposed_convolution(
     env.equal(input.shape[-axes - 1], weight.shape[0], "the input's and weight's channels")
     sides = (
         (size - 1) * s - 2 * p + d * (k - 1) + extra + 1
-        for size, k, s, p, d, extra in zip(input.shape[-axes:], weight.shape[2:], *geometry, strict=True)
+        for size, k, s, p, d, extra in zip(
+            input.shape[-axes:], weight.shape[2:], *geometry, strict=True
+        )
     )
     return shaped((*input.shape[: -axes - 1], weight.shape[1] * groups, *sides))
 
@@ -139,7 +145,9 @@ def _im2col(env: ShapeEnv, *, input: Shaped, kernel_size: Any, **window: Any) ->
 
 
 @rule("col2im")
-def _col2im(env: ShapeEnv, *, input: Shaped, output_size: Any, kernel_size: Any, **_: Any) -> Shaped:
+def _col2im(
+    env: ShapeEnv, *, input: Shaped, output_size: Any, kernel_size: Any, **_: Any
+) -> Shaped:
     require_rank(input, 2, 3)
     channels = env.exact_div(input.shape[-2], product(kernel_size))
     return shaped((*input.shape[:-2], channels, *output_size))
@@ -188,7 +196,9 @@ def _trailing_norm(env: ShapeEnv, *, input: Shaped, normalized_shape: Any, **_: 
     if lead < 0:
         raise MisfitError(f"{list(normalized_shape)} has more dims than the input")
     pairs = zip(input.shape[lead:], normalized_shape, strict=True)
-    return shaped((*input.shape[:lead], *(env.equal(a, b, "the normalized sizes") for a, b in pairs)))
+    return shaped(
+        (*input.shape[:lead], *(env.equal(a, b, "the normalized sizes") for a, b in pairs))
+    )
 
 
 @rule("quantized_add quantized_mul")

@@ -29,7 +29,9 @@ def _reduce(
 @rule("any all")
 def _logical(env: ShapeEnv, *, input: Shaped, dim: Any, keepdim: bool) -> Shaped:
     """Unlike the others, these reduce nothing when given no dims."""
-    return _without(input, range(input.rank) if dim is None else positions(dim, input.rank), keepdim)
+    return _without(
+        input, range(input.rank) if dim is None else positions(dim, input.rank), keepdim
+    )
 
 
 @rule("max_dim_reduce min_dim_reduce")

@@ -149,7 +149,9 @@ def _pieces(env: ShapeEnv, input: Shaped, dim: int, step: Size, if_empty: Size) 
     at = position(dim, input.rank)
     size = input.shape[at]
     pieces = Pieces(env, input, at, step, if_empty if size == 0 else env.ceil_div(size, step))
-    return tuple(pieces[i] for i in range(pieces.length)) if sizes.is_static(pieces.length) else pieces
+    return (
+        tuple(pieces[i] for i in range(pieces.length)) if sizes.is_static(pieces.length) else pieces
+    )
 
 
 @rule("split")
