@@ -27,6 +27,15 @@ Program = Callable[..., Sequence[Any]]
 
 
 @dataclass(frozen=True)
+class KernelTime:
+    """A program may have a method `profile(*inputs)`, which lists these in running order."""
+
+    name: str
+    nodes: tuple[str, ...]  # the names of the graph nodes that the kernel computes
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Binding:
     """A symbol's value on a call is `(inputs[index].shape[dim] - offset) // scale`."""
 
