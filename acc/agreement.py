@@ -26,7 +26,7 @@ def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) 
     """A copy of a call's result, and of its arguments as the call left them."""
     args, kwargs = structure.map_leaves((args, kwargs), lambda leaf: leaf)
     result = model(*args, **kwargs)
-    return structure.map_leaves(  # type: ignore[no-any-return]
+    return structure.map_leaves(
         {"the result": result, "args": args, "kwargs": kwargs},
         lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf,
     )

@@ -90,7 +90,7 @@ class TracedModule(fx.GraphModule):
             device: new.device for (_, device), new in probes.items() if new.device != device
         }
         if not dtypes and not devices:
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+            return super()._apply(fn, recurse)
         if dtypes and convention.dtype_read_at:
             raise UsageError(
                 "the graph cannot change dtype, because the model read a dtype while it was traced",
@@ -115,7 +115,7 @@ class TracedModule(fx.GraphModule):
                 node.meta["tensor_meta"] = meta._replace(dtype=dtypes[meta.dtype])
         self.convention = convention
         self.recompile()
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        return super()._apply(fn, recurse)
 
     def _stop_sharing(self) -> None:
         """torch converts a parameter in place, which would convert half of the model too."""

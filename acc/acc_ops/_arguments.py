@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Ints = Sequence[int]
-Dims = int | Sequence[int] | None
+Ints = tuple[int, ...]
+Dims = int | Ints | None
 HALF = (torch.float16, torch.bfloat16)
 
 

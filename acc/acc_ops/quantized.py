@@ -153,13 +153,12 @@ def quantized_conv2d(
 
 def _conv2d(input: Tensor, packed: Any, scale: float, zero_point: int) -> Tensor:
     with recording().paused():
-        geometry = {n: tuple(getattr(packed, n)()) for n in ("stride", "padding", "dilation")}
-        groups = packed.groups()
+        geometry: dict[str, Any] = {"groups": packed.groups()}
+        geometry |= {n: tuple(getattr(packed, n)()) for n in ("stride", "padding", "dilation")}
     return quantized_conv2d(
         input=input,
         **_unpacked(lambda: torch.ops.quantized.conv2d_unpack(packed)),
         **geometry,
-        groups=groups,
         acc_out_ty=_out_type(scale, zero_point),
     )
 

@@ -42,7 +42,7 @@ def unflatten(*, input: Tensor, dim: int, sizes: Ints) -> Tensor:
 
 @acc_op(traits=Trait.VIEW | Trait.VARIABLE_RANK)
 def squeeze(*, input: Tensor, dim: Dims = None) -> Tensor:
-    return input.squeeze() if dim is None else input.squeeze(dim)  # type: ignore[arg-type]
+    return input.squeeze() if dim is None else input.squeeze(dim)
 
 
 @maps("squeeze")
@@ -156,7 +156,7 @@ def _meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
 def slice_tensor(
     *, input: Tensor, dim: int, start: int, stop: int, extent: int | None = None
 ) -> Tensor:
-    """`start:stop` along `dim`. It must fit, and the dim's size must be `extent` if one is given."""
+    """`start:stop` along `dim`. It must fit, and the dim's size must be `extent`, if given."""
     if extent is not None and input.shape[dim] != extent:
         raise RuntimeError(
             f"split sizes must sum to {input.shape[dim]} (the size of dim {dim}), not {extent}"
@@ -207,18 +207,21 @@ def _tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> Any:
     if isinstance(cuts, int):
         length, longer = divmod(input.shape[dim], cuts)
         cuts = [i * length + torch.sym_min(i, longer) for i in range(1, cuts)]
-    lead = (slice(None),) * axis(dim, input.dim())
-    return tuple(input[(*lead, slice(a, b))] for a, b in itertools.pairwise([None, *cuts, None]))
+    return tuple(_slice(input, dim, a, b) for a, b in itertools.pairwise([None, *cuts, None]))
 
 
 @maps("select")
 def _select(input: Tensor, dim: int, index: int) -> Any:
-    return input[(*(slice(None),) * axis(dim, input.dim()), index)]
+    return input[_along(input, dim, index)]
+
+
+def _along(input: Tensor, dim: int, entry: int | slice) -> tuple[int | slice, ...]:
+    return (*(slice(None),) * axis(dim, input.dim()), entry)
 
 
 @maps("aten.slice")
 def _slice(input: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return input[(*(slice(None),) * axis(dim, input.dim()), slice(start, end, step))]
+    return input[_along(input, dim, slice(start, end, step))]
 
 
 @maps("unbind")
@@ -282,8 +285,8 @@ def contiguous(
 @acc_op()
 def laid_out(*, input: Tensor, order: Ints) -> Tensor:
     """A dense copy whose dims lie in memory in this order, outermost first."""
-    like = {"dtype": input.dtype, "device": input.device}
-    return torch.empty_permuted(input.shape, order, **like).copy_(input)
+    empty = torch.empty_permuted(input.shape, order, dtype=input.dtype, device=input.device)
+    return empty.copy_(input)
 
 
 @acc_op(traits=Trait.MAYBE_VIEW)

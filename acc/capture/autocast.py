@@ -55,14 +55,15 @@ def explicit_cast(op: Op, kwargs: dict[str, Any]) -> tuple[bool, torch.dtype | N
     """
     expected = structure.tensors_in(op.run(**kwargs))
     for dtype in (None, *{tensor.dtype for tensor in expected if is_eligible(tensor)}):
-        cast = structure.map_leaves(
-            kwargs,
-            lambda leaf, dtype=dtype: leaf.to(dtype) if dtype and is_eligible(leaf) else leaf,
-        )
+        cast = _cast(kwargs, dtype) if dtype else kwargs
         with switched(settings(), on=False), contextlib.suppress(RuntimeError):
             if all(map(_identical, structure.tensors_in(op.run(**cast)), expected)):
                 return True, dtype
     return False, None
+
+
+def _cast(operands: Any, dtype: torch.dtype) -> Any:
+    return structure.map_leaves(operands, lambda x: x.to(dtype) if is_eligible(x) else x)
 
 
 def _identical(a: Tensor, b: Tensor) -> bool:

@@ -63,7 +63,7 @@ def name_arguments(
             Source.of_caller(),
             f"it takes ({', '.join(map(str, signature.parameters.values()))})",
         ) from None
-    named = {}
+    named: dict[str, Any] = {}
     for name, value in bound.arguments.items():
         kind = signature.parameters[name].kind
         if kind is _Parameter.VAR_POSITIONAL:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import os
 import site
 import sysconfig
@@ -92,7 +93,7 @@ def only_appends_to(name: str, functions: Iterable[FunctionType]) -> bool:
     for code in (inner for function in functions for inner in code_within(function.__code__)):
         if name in code.co_names or name in code.co_freevars:
             steps = list(dis.get_instructions(code))
-            for step, following in zip(steps, steps[1:], strict=False):
+            for step, following in itertools.pairwise(steps):
                 if step.argval == name and step.opname not in ("LOAD_CLOSURE", "MAKE_CELL"):
                     followers.append(following.argval)
     return set(followers) == {"append"}

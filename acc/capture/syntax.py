@@ -33,7 +33,7 @@ def parse(code: CodeType) -> FunctionNode | None:
 def _statements(code: CodeType, file: str) -> list[ast.stmt] | None:
     """`file` is part of the key because equal code in two files compares equal."""
     tree = parse(code)
-    return tree and [node for node in ast.walk(tree) if isinstance(node, ast.stmt)]
+    return [node for node in ast.walk(tree) if isinstance(node, ast.stmt)] if tree else None
 
 
 def _covers(first: ast.stmt, last: ast.stmt, line: int) -> bool:
