@@ -6,6 +6,7 @@ from acc.source import Source
 
 __all__ = [
     "AccError",
+    "ArchiveError",
     "BuildError",
     "GuardError",
     "PassError",
@@ -68,3 +69,7 @@ class RunError(AccError, RuntimeError):
 
 class VerificationError(AccError, RuntimeError):
     """A lowered model disagrees with eager on the sample."""
+
+
+class ArchiveError(AccError, RuntimeError):
+    """A model cannot be saved, or a file is not a saved model that this version can load."""
