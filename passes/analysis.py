@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
 
 from acc import acc_ops, metadata
-from acc.registry import Trait
+from acc.registry import OPS, Trait
+from passes.shapes import sizes
 from passes.shapes.env import Shaped
+from passes.shapes.inference import shape_of, symbolic
+
+RESHAPES = (acc_ops.reshape, acc_ops.flatten, acc_ops.unflatten, acc_ops.squeeze, acc_ops.unsqueeze)
 
 
 def is_ordered(node: fx.Node) -> bool:
@@ -42,7 +47,7 @@ def escapes(node: fx.Node) -> bool:
     while pending:
         current = pending.pop()
         for user in current.users:
-            if user.op == "output" or "in_place" in user.meta or is_write_back(user):
+            if user.target not in OPS or "in_place" in user.meta or is_write_back(user):
                 return True
             if user not in seen and current in memory_sources(user):
                 seen.add(user)
@@ -66,6 +71,35 @@ def is_constant(value: Any) -> bool:
 
 def is_call(value: Any, *ops: Any) -> bool:
     return isinstance(value, fx.Node) and value.op == "call_function" and value.target in ops
+
+
+def op_of(node: fx.Node) -> Callable[..., Any]:
+    """The function that a node calls."""
+    assert callable(node.target)
+    return node.target
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """None if the call has no such argument."""
+    return node.kwargs.get(name)
+
+
+def is_reshape(value: Any) -> bool:
+    """Whether a node has the elements of its input, in the same order, as `x[:, None]` does."""
+    if not is_call(value, acc_ops.getitem) or is_element(value):
+        return is_call(value, *RESHAPES)
+    idx = value.kwargs["idx"]
+    entries = idx if isinstance(idx, tuple) else (idx,)
+    return all(entry is None or entry is Ellipsis or entry == slice(None) for entry in entries)
+
+
+def same_shape(a: fx.Node, b: fx.Node) -> bool:
+    return symbolic(a).rank == symbolic(b).rank and all(map(sizes.same, shape_of(a), shape_of(b)))
+
+
+def is_dense(node: fx.Node) -> bool:
+    meta = node.meta["tensor_meta"]
+    return len(meta.stride) == len(meta.shape)
 
 
 def is_element(node: fx.Node) -> bool:

@@ -19,7 +19,8 @@ from passes.shapes.inference import infer_node, symbolic
 from passes.shapes.sizes import Size
 
 
-def env_of(module: fx.GraphModule) -> ShapeEnv:
+def env_of(module: fx.GraphModule | None) -> ShapeEnv:
+    assert module is not None
     env: ShapeEnv = module.meta["shape_env"]
     return env
 
@@ -82,6 +83,16 @@ def building(
     try:
         with module.graph.inserting_before(before):
             yield builder
+    finally:
+        active.recording = previous
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """Inside `building`, let acc ops compute on real tensors again."""
+    previous, active.recording = active.recording, None
+    try:
+        yield
     finally:
         active.recording = previous
 

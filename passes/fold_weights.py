@@ -11,14 +11,15 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import fx
 
 from acc import acc_ops as ops
 from acc import metadata
-from passes.analysis import dtype_of, is_call, is_constant
-from passes.rewrite import require, rewrite_pass, rule
+from passes import analysis, move_views
+from passes.analysis import dtype_of, is_call, is_constant, same_shape
+from passes.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.shapes.inference import shape_of, symbolic
+from passes.simplify import VIEW_RULES
 
 _TRANSPOSED = (ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d)
 _LAYERS = (ops.linear, ops.conv1d, ops.conv2d, ops.conv3d, *_TRANSPOSED)
@@ -31,10 +32,8 @@ def _channel_dim(layer: Any, root: fx.Node) -> int:
         is_constant(layer.kwargs["weight"]) and is_constant(layer.kwargs["bias"]),
         "the weights change",
     )
-    require(
-        dtype_of(root) == dtype_of(layer) in (torch.float32, torch.float64),
-        "it is not float32 or float64",
-    )
+    require_wide_float(root, layer)
+    require(analysis.is_dense(layer.kwargs["weight"]), "the weight is sparse")
     weight_rank = symbolic(layer.kwargs["weight"]).rank
     bias = layer.kwargs["bias"]
     plain_bias = bias is None or shape_of(bias) == (shape_of(layer)[1 - weight_rank],)
@@ -42,7 +41,7 @@ def _channel_dim(layer: Any, root: fx.Node) -> int:
     return int(1 - weight_rank)
 
 
-def _folded(layer: Any, scale: Any, shift: Any) -> Any:
+def _folded(layer: Any, scale: Any, shift: Any, **replaced: Any) -> Any:
     """`scale` and `shift` are vectors of one value per channel, or None."""
     weight, bias = layer.kwargs["weight"], layer.kwargs["bias"]
     if scale is not None:
@@ -60,45 +59,67 @@ def _folded(layer: Any, scale: Any, shift: Any) -> Any:
         bias = bias and ops.mul(input=bias, other=scale)
     if shift is not None:
         bias = shift if bias is None else ops.add(input=bias, other=shift)
-    folded = layer.target(**layer.kwargs | {"weight": weight, "bias": bias})
+    folded = layer.target(**layer.kwargs | {"weight": weight, "bias": bias} | replaced)
     metadata.set_source(folded, layer.meta["source"])
     return folded
 
 
 @rule(ops.batch_norm)
-def fold_batch_norm(
-    root: fx.Node, input: Any, running_mean: Any, running_var: Any, weight: Any, bias: Any, eps: Any
-) -> Any:
-    if not is_call(input, *_LAYERS) or running_mean is None:
+def fold_batch_norm(root: fx.Node, input: Any, **statistics: Any) -> Any:
+    if not is_call(input, *_LAYERS) or statistics["running_mean"] is None:
         return None
     require(symbolic(input).rank + _channel_dim(input, root) == 1, "the channels are another dim")
+    return _folded(input, *_scale_and_shift(root, **statistics))
+
+
+@rule(ops.batch_norm)
+def batch_norm_as_affine(root: fx.Node, input: Any, **statistics: Any) -> Any:
+    """With no layer to fold into, the square roots are still taken once, and not on each call."""
+    if statistics["running_mean"] is None:
+        return None
+    shape = (-1, *[1] * (symbolic(root).rank - 2))
+    scale, shift = (ops.reshape(input=v, shape=shape) for v in _scale_and_shift(root, **statistics))
+    return ops.add(input=ops.mul(input=input, other=scale), other=shift)
+
+
+def _scale_and_shift(
+    root: fx.Node, running_mean: Any, running_var: Any, weight: Any, bias: Any, eps: Any
+) -> tuple[Any, Any]:
     vectors = [v for v in (running_mean, running_var, weight, bias) if v is not None]
     require(all(map(is_constant, (*vectors, eps))), "the statistics change")
-    require(all(dtype_of(vector) == dtype_of(root) for vector in vectors), "the dtypes differ")
+    require(all(symbolic(vector).rank == 1 for vector in vectors), "the statistics are no vectors")
+    require_wide_float(root, *vectors)
     scale = ops.rsqrt(input=ops.add(input=running_var, other=eps))
     if weight is not None:
         scale = ops.mul(input=scale, other=weight)
-    return _folded(
-        input, scale, ops.sub(input=bias or 0, other=ops.mul(input=running_mean, other=scale))
-    )
+    return scale, ops.sub(input=bias or 0, other=ops.mul(input=running_mean, other=scale))
 
 
 def _per_channel(value: Any, layer: Any, root: fx.Node) -> Any:
     """A constant operand as a vector over the layer's channels."""
     dim = _channel_dim(layer, root)
     require(metadata.is_tensor(value), "the constant is a number")
-    shape = shape_of(value)
+    require(same_shape(root, layer), "the constant is larger than the layer's output")
+    shape, channels = shape_of(value), shape_of(layer)[dim]
     others = [size for at, size in enumerate(shape) if at - len(shape) != dim]
     require(all(size == 1 for size in others), "the constant varies along another dim")
-    vector = ops.to_dtype(input=ops.reshape(input=value, shape=(-1,)), dtype=dtype_of(root))
-    return ops.expand(input=vector, sizes=(shape_of(layer)[dim],))
+    vector = value if len(shape) == 1 else ops.reshape(input=value, shape=(-1,))
+    if dtype_of(vector) != dtype_of(root):
+        vector = ops.to_dtype(input=vector, dtype=dtype_of(root))
+    return (
+        vector if shape_of(vector) == (channels,) else ops.expand(input=vector, sizes=(channels,))
+    )
 
 
-@rule(lambda layer, factor: ops.mul(input=layer, other=factor))
+@rule(
+    lambda layer, factor: ops.mul(input=layer, other=factor),
+    lambda layer, factor: ops.div(input=layer, other=factor),
+)
 def fold_scale(root: fx.Node, layer: Any, factor: Any) -> Any:
     if not is_call(layer, *_LAYERS) or not is_constant(factor):
         return None
     if metadata.is_tensor(factor):
+        require(root.target is ops.mul, "a divisor may be 0, which would make every sum NaN")
         return _folded(layer, _per_channel(factor, layer, root), None)
     _channel_dim(layer, root)
     require(
@@ -106,18 +127,29 @@ def fold_scale(root: fx.Node, layer: Any, factor: Any) -> Any:
         "the weights could overflow or vanish",
     )
     scaled = {
-        k: ops.mul(input=layer.kwargs[k], other=factor)
-        for k in ("weight", "bias")
-        if layer.kwargs[k]
+        name: analysis.op_of(root)(input=layer.kwargs[name], other=factor)
+        for name in ("weight", "bias")
+        if layer.kwargs[name]
     }
-    return layer.target(**layer.kwargs | scaled)
+    return _folded(layer, None, None, **scaled)
 
 
-@rule(lambda layer, term: ops.add(input=layer, other=term))
+@rule(
+    lambda layer, term: ops.add(input=layer, other=term),
+    lambda layer, term: ops.sub(input=layer, other=term),
+)
 def fold_shift(root: fx.Node, layer: Any, term: Any) -> Any:
     if not is_call(layer, *_LAYERS) or not is_constant(term):
         return None
-    return _folded(layer, None, _per_channel(term, layer, root))
+    shift = _per_channel(term, layer, root)
+    return _folded(layer, None, shift if root.target is ops.add else ops.neg(input=shift))
 
 
-fold_weights = rewrite_pass("fold_weights", [fold_batch_norm, fold_scale, fold_shift])
+# Moving a view brings a layer next to its scale, and folding the scale lets the next view move.
+fold_weights = rewrite_pass(
+    "fold_weights",
+    [fold_batch_norm, fold_scale, fold_shift, *VIEW_RULES, *move_views.RULES],
+)
+affine_batch_norms = rewrite_pass(
+    "affine_batch_norms", [batch_norm_as_affine], after=["fold_weights"]
+)

@@ -15,6 +15,7 @@ from torch import fx
 from acc import acc_ops, metadata
 from passes import aliases, analysis, scatter
 from passes.aliases import Family
+from passes.analysis import argument
 from passes.builder import building, env_of
 from passes.manager import Pass
 from passes.shapes import sizes
@@ -29,19 +30,18 @@ def _functionalize(module: Any) -> bool:
     family_of = aliases.families(module)
     readers = [node for node in graph.nodes if aliases.reads_layout(node)]
     sensitive = aliases.decided_by_strides(graph, family_of)
-    for node in (*readers, *sensitive):
-        _pin_layout(module, node)
+    _pin_layout(module, [*readers, *sensitive])
 
     laid_out = {family_of[node.kwargs["input"]] for node in readers}
     for family in laid_out:
         family.obstacle = "the model reads its strides"
     everything = list(dict.fromkeys(family_of.values()))
-    stuck = [f for f in everything if f in laid_out or (f.writes and f.obstacle)]
+    stuck = dict.fromkeys(f for f in everything if f in laid_out or (f.writes and f.obstacle))
     for crossing in sensitive:  # both sides of such a reshape must see eager's strides
-        sides = {family_of[crossing], family_of[crossing.kwargs["input"]]}
-        if not sides.isdisjoint(stuck):
+        sides = {family_of[crossing], family_of[argument(crossing, "input")]}
+        if any(side in stuck for side in sides):
             laid_out |= sides
-            stuck += [side for side in sides if side not in stuck]
+            stuck |= dict.fromkeys(sides)
     for family in stuck:
         _leave_in_place(module, family, restore_strides=family in laid_out)
 
@@ -57,25 +57,28 @@ functionalize = Pass("functionalize", _functionalize, needs=("infer_shapes",))
 
 def _fold_layout_queries(module: Any) -> None:
     """With the inputs' layout pinned, these have the answers that they had on the sample."""
-    for node in module.graph.find_nodes(op="call_function", target=acc_ops.is_contiguous):
-        _pin_layout(module, node)
+    queries = module.graph.find_nodes(op="call_function", target=acc_ops.is_contiguous)
+    _pin_layout(module, queries)
+    for node in queries:
         users = list(node.users)
         replace_by_literal(node, node.meta["value"])
         for erased in (node, *(user for user in users if user.target is acc_ops.guard)):
             module.graph.erase_node(erased)
 
 
-def _pin_layout(module: Any, node: fx.Node) -> None:
-    """Hold later calls to the layout that decided what `node` did on the sample."""
-    env, operand = env_of(module), node.kwargs["input"]
-    patterns = module.convention.tensor_patterns()
+def _pin_layout(module: Any, nodes: list[fx.Node]) -> None:
+    """Hold later calls to the layout that decided what these nodes did on the sample."""
+    if not nodes:
+        return
+    env, patterns = env_of(module), module.convention.tensor_patterns()
     for given in [n for n in module.graph.nodes if "input_index" in n.meta]:
         pattern = patterns[given.meta["input_index"]]
         if sizes.is_static(*shape_of(given)):
             pattern.strides = given.meta["tensor_meta"].stride
         else:
             pattern.dense_order = analysis.memory_order(given)
-    for size in shape_of(operand):  # a dim of size 1 has no stride that matters
+    seen_at = {size: node for node in nodes for size in shape_of(argument(node, "input"))}
+    for size, node in seen_at.items():  # a dim of size 1 has no stride that matters
         if not sizes.is_static(size) and not env.depends_on_data(size):
             condition = Condition("eq" if env.sample(size) == 1 else "ne", size, 1)
             guard(module, condition, node.meta["source"], f"a layout that needs {condition}")

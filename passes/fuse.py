@@ -8,9 +8,8 @@ from torch import fx
 
 from acc import acc_ops as ops
 from acc import metadata
-from passes.analysis import dtype_of, is_call
+from passes.analysis import dtype_of, is_call, same_shape
 from passes.rewrite import require, rewrite_pass, rule
-from passes.simplify import same_shape
 
 ACTIVATIONS = (
     ops.relu,

@@ -25,6 +25,8 @@ def _can_merge(node: Any) -> bool:
         is_constant(weight)
         and is_constant(bias)
         and symbolic(weight).rank == 2
+        and analysis.is_dense(weight)
+        and 0 not in shape_of(weight)
         and (bias is None or shape_of(bias) == shape_of(weight)[:1])
         and not any(is_call(user, *ACTIVATIONS) for user in node.users)  # an epilogue gains more
         and not analysis.escapes(node)
@@ -34,7 +36,7 @@ def _can_merge(node: Any) -> bool:
 def _merge_linears(module: fx.GraphModule) -> bool:
     groups: dict[Any, list[Any]] = {}
     for node in filter(_can_merge, module.graph.nodes):
-        groups.setdefault((node.kwargs["input"], node.kwargs["bias"] is None), []).append(node)
+        groups.setdefault(node.kwargs["input"], []).append(node)
     siblings = [group for group in groups.values() if len(group) > 1]
     if siblings:
         _hoist_constants(module.graph)
@@ -55,11 +57,15 @@ def _hoist_constants(graph: fx.Graph) -> None:
             first.prepend(node)
 
 
+def _bias(weight: Any, bias: Any) -> Any:
+    return bias or ops.full_like(input=ops.getitem(input=weight, idx=(..., 0)), fill_value=0)
+
+
 def _merge(module: fx.GraphModule, group: list[Any]) -> bool:
     weights, biases = ([node.kwargs[name] for node in group] for name in ("weight", "bias"))
     edges = [0, *itertools.accumulate(shape_of(weight)[0] for weight in weights)]
     with building(module, before=group[0]) as builder:
-        bias = ops.cat(tensors=biases) if biases[0] else None
+        bias = ops.cat(tensors=list(map(_bias, weights, biases))) if any(biases) else None
         merged = ops.linear(
             input=group[0].kwargs["input"], weight=ops.cat(tensors=weights), bias=bias
         )

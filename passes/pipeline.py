@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from passes.cleanup import merge_common_subexpressions, remove_dead_code, remove_exceptions
-from passes.fold_weights import fold_weights
+from passes.fold_weights import affine_batch_norms, fold_weights
 from passes.functionalize import functionalize
 from passes.fuse import fuse_epilogues
 from passes.manager import PassManager, fixed_point
@@ -26,6 +26,7 @@ def default_pipeline(*, dynamic_shapes: Any = None, keep_checks: bool = False) -
             fixed_point("clean_up", [simplify, merge_common_subexpressions]),
             recognize,
             fold_weights,
+            affine_batch_norms,
             merge_linears,
             fuse_epilogues,
             simplify,

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import torch
 from torch import fx
 
 from acc import acc_ops as ops
 from acc import metadata
-from passes.analysis import dtype_of, is_call, is_constant
-from passes.rewrite import require, rewrite_pass, rule
+from passes import attention
+from passes.analysis import is_call, is_constant
+from passes.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
 
@@ -28,17 +28,9 @@ def _div(a: Any, b: Any) -> Any:
     return ops.div(input=a, other=b)
 
 
-def _require_float(root: fx.Node, *operands: Any) -> None:
-    """In half precision the kernel would round once where the user's formula rounds at each op."""
-    same = all(dtype_of(operand) == dtype_of(root) for operand in operands)
-    require(
-        same and dtype_of(root) in (torch.float32, torch.float64), "it is not float32 or float64"
-    )
-
-
 @rule(lambda x: _mul(x, ops.sigmoid(input=x)))
 def silu(root: fx.Node, x: Any) -> Any:
-    _require_float(root, x)
+    require_wide_float(root, x)
     return ops.silu(input=x)
 
 
@@ -46,15 +38,19 @@ def _relu6_of_shifted(x: Any) -> Any:
     return ops.hardtanh(input=_add(x, 3), min_val=0, max_val=6)
 
 
-@rule(lambda x: _div(_relu6_of_shifted(x), 6))
+@rule(lambda x: _div(_relu6_of_shifted(x), 6), lambda x: _mul(_relu6_of_shifted(x), 1 / 6))
 def hardsigmoid(root: fx.Node, x: Any) -> Any:
-    _require_float(root, x)
+    require_wide_float(root, x)
     return ops.hardsigmoid(input=x)
 
 
-@rule(lambda x: _mul(x, ops.hardsigmoid(input=x)), lambda x: _div(_mul(x, _relu6_of_shifted(x)), 6))
+@rule(
+    lambda x: _mul(x, ops.hardsigmoid(input=x)),
+    lambda x: _div(_mul(x, _relu6_of_shifted(x)), 6),
+    lambda x: _mul(_mul(x, _relu6_of_shifted(x)), 1 / 6),
+)
 def hardswish(root: fx.Node, x: Any) -> Any:
-    _require_float(root, x)
+    require_wide_float(root, x)
     return ops.hardswish(input=x)
 
 
@@ -64,6 +60,9 @@ def _gelu_patterns(*gates: Any) -> list[Any]:
         lambda x, g: _mul(_mul(x, 0.5), g),
         lambda x, g: _mul(x, _mul(g, 0.5)),
         lambda x, g: _mul(_mul(x, g), 0.5),
+        lambda x, g: _mul(_div(x, 2), g),
+        lambda x, g: _mul(x, _div(g, 2)),
+        lambda x, g: _div(_mul(x, g), 2),
     )
 
     def pattern(order: Any, gate: Any) -> Any:
@@ -79,7 +78,7 @@ def _gelu_patterns(*gates: Any) -> list[Any]:
     )
 )
 def gelu(root: fx.Node, x: Any) -> Any:
-    _require_float(root, x)
+    require_wide_float(root, x)
     return ops.gelu(input=x)
 
 
@@ -95,7 +94,7 @@ _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
     )
 )
 def gelu_tanh(root: fx.Node, x: Any) -> Any:
-    _require_float(root, x)
+    require_wide_float(root, x)
     return ops.gelu(input=x, approximate="tanh")
 
 
@@ -108,7 +107,7 @@ def _centered(x: Any, dim: Any) -> Any:
 
 
 def _trailing_sizes(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
-    _require_float(root, x)
+    require_wide_float(root, x)
     rank = symbolic(x).rank
     require(rank and dim is not None and isinstance(eps, float), "it is not a norm over given dims")
     dims = sorted(d % rank for d in (dim if isinstance(dim, tuple | list) else [dim]))
@@ -122,6 +121,9 @@ def _normalized(top: Any, variance: Any) -> list[Any]:
     return [
         lambda x, dim, eps: _mul(top(x, dim), ops.rsqrt(input=_add(variance(x, dim), eps))),
         lambda x, dim, eps: _div(top(x, dim), ops.sqrt(input=_add(variance(x, dim), eps))),
+        lambda x, dim, eps: _mul(
+            top(x, dim), ops.pow(input=_add(variance(x, dim), eps), exponent=-0.5)
+        ),
     ]
 
 
@@ -142,10 +144,12 @@ def _absorb(root: fx.Node, norm: Any, role: str, vector: Any) -> Any:
     if norm.kwargs[role] is not None or not metadata.is_tensor(vector):
         return None
     require(len(norm.users) == 1, f"{norm.name} has another user")
+    features, shape = tuple(norm.kwargs["normalized_shape"]), shape_of(vector)
     require(
-        shape_of(vector) == tuple(norm.kwargs["normalized_shape"]), "it is not one value a feature"
+        shape == (1,) * (len(shape) - len(features)) + features, "it is not one value a feature"
     )
-    _require_float(root, norm, vector)
+    require_wide_float(root, norm, vector)
+    vector = vector if shape == features else ops.reshape(input=vector, shape=features)
     return norm.target(**norm.kwargs | {role: vector})
 
 
@@ -164,51 +168,6 @@ def bias_of_norm(root: fx.Node, norm: Any, bias: Any) -> Any:
     )
 
 
-@rule(
-    lambda scores, dim, dtype, value: ops.matmul(
-        input=ops.softmax(input=scores, dim=dim, dtype=dtype), other=value
-    )
-)
-def attention(root: fx.Node, scores: Any, dim: int, dtype: Any, value: Any) -> Any:
-    """softmax(mask(scale * q @ k')) @ v, where the mask and the scale are optional."""
-    rank = symbolic(scores).rank
-    require(rank >= 2 and dim % rank == rank - 1, "the softmax is not over the keys")
-    steps, mask, scale = [scores], None, 1.0
-    if is_call(scores, ops.masked_fill) and scores.kwargs["value"] == -math.inf:
-        mask, scores = ops.logical_not(input=scores.kwargs["mask"]), scores.kwargs["input"]
-    elif is_call(scores, ops.add):
-        scores, mask = sorted(scores.kwargs.values(), key=lambda term: not _is_scaled_product(term))
-        require(
-            metadata.is_tensor(mask) and dtype_of(mask) == dtype_of(root),
-            "what is added is no mask",
-        )
-    require(_is_scaled_product(scores), "the scores are not a product")
-    steps.append(scores)
-    if not is_call(scores, ops.matmul):
-        factor = scores.kwargs["other"]
-        scale, scores = factor if scores.target is ops.mul else 1 / factor, scores.kwargs["input"]
-    require(all(len(step.users) == 1 for step in (*steps, scores)), "the scores have another user")
-    require(shape_of(scores) == shape_of(steps[0]), "the mask is larger than the scores")
-    query, keys = scores.kwargs["input"], scores.kwargs["other"]
-    require(all(symbolic(x).rank == rank for x in (query, keys, value)), "the ranks differ")
-    _require_float(root, query, keys, value)
-    key = ops.permute(input=keys, permutation=(*range(rank - 2), rank - 1, rank - 2))
-    return ops.scaled_dot_product_attention(
-        query=query, key=key, value=value, attn_mask=mask, scale=float(scale), plain_softmax=True
-    )
-
-
-def _is_scaled_product(node: Any) -> bool:
-    if is_call(node, ops.mul, ops.div):
-        factor = node.kwargs["other"]
-        return (
-            isinstance(factor, int | float)
-            and factor != 0
-            and is_call(node.kwargs["input"], ops.matmul)
-        )
-    return is_call(node, ops.matmul)
-
-
 recognize = rewrite_pass(
     "recognize",
     [
@@ -221,7 +180,7 @@ recognize = rewrite_pass(
         rms_norm,
         weight_of_norm,
         bias_of_norm,
-        attention,
+        *attention.RULES,
     ],
     after=["simplify", "merge_common_subexpressions"],
 )

@@ -19,16 +19,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import fx
 
 from acc import acc_ops, metadata
 from acc.errors import PassError
 from acc.registry import OPS, Op, active
 from passes import analysis
-from passes.builder import Builder, building
+from passes.builder import Builder, building, env_of
 from passes.manager import Pass
-from passes.shapes import sizes
 from passes.shapes.inference import shape_of
+from passes.shapes.sizes import Shape
 
 Bindings = dict[str, Any]
 _COMMUTATIVE = (acc_ops.add, acc_ops.mul)
@@ -43,6 +44,24 @@ def require(condition: Any, reason: str) -> None:
     """Decline the rewrite unless `condition` holds. The reason is kept, to explain the miss."""
     if not condition:
         raise DeclineError(reason)
+
+
+def require_private(root: fx.Node) -> None:
+    """For a replacement that may share memory, or lie in it, otherwise than `root` does."""
+    require(not analysis.escapes(root), "code outside the graph would see other memory")
+
+
+def require_sizes(node: fx.Node) -> Shape:
+    """A node's shape, to use as an argument."""
+    shape = shape_of(node)
+    require(not env_of(node.graph.owning_module).depends_on_data(*shape), "sizes depend on data")
+    return shape
+
+
+def require_wide_float(root: fx.Node, *operands: Any) -> None:
+    """In half precision, rounding at other steps than the user's formula does would show."""
+    dtypes = {analysis.dtype_of(node) for node in (root, *operands)}
+    require(dtypes in ({torch.float32}, {torch.float64}), "it is not float32 or float64")
 
 
 @dataclass(frozen=True)
@@ -81,7 +100,8 @@ def _match(
             yield bound | {pattern.name: value}, calls
     elif not isinstance(pattern, _Call):
         numbers = all(type(x) in (int, float) for x in (pattern, value))
-        if math.isclose(pattern, value, rel_tol=1e-7) if numbers else pattern == value:
+        rounded = numbers and pattern % 0.5  # such as 1 / sqrt(2), which people write out in digits
+        if math.isclose(pattern, value, rel_tol=1e-7) if rounded else pattern == value:
             yield bound, calls
     elif analysis.is_call(value, pattern.op):
         given = [value.kwargs[name] for name in pattern.kwargs]
@@ -120,19 +140,26 @@ def apply_rules(module: fx.GraphModule, rules: Sequence[Rule]) -> bool:
     while pending:
         node = pending.popleft()
         for pattern, each in by_op.get(node.target, ()) if node not in erased else ():
-            users = list(node.users)
-            if (added := _attempt(module, node, pattern, each)) is not None:
-                erased.update(erase_if_dead(node))
-                pending.extendleft(reversed(added))
-                pending.extend(users)
-                applied[each.replace.__name__] += 1
-                break
-        if applied.total() > budget:
-            looping = ", ".join(name for name, _ in applied.most_common(2))
-            raise PassError(
-                f"rewriting does not end; the busiest rules are {looping}",
-                hint="make sure that no rule undoes another",
-            )
+            users, operands = list(node.users), node.all_input_nodes
+            if (added := _attempt(module, node, pattern, each)) is None:
+                continue
+            operands = [*operands, *(x for operand in operands for x in operand.all_input_nodes)]
+            for unused in (node, *added):
+                erased.update(() if unused in erased else erase_if_dead(unused))
+            # A node that is now its operand's only user may match where it did not before.
+            lone = [
+                user for operand in operands if len(operand.users) == 1 for user in operand.users
+            ]
+            pending.extendleft(reversed(added))
+            pending.extend([*users, *lone])
+            applied[each.replace.__name__] += 1
+            if applied.total() > budget:
+                looping = ", ".join(name for name, _ in applied.most_common(2))
+                raise PassError(
+                    f"rewriting does not end; the busiest rules are {looping}",
+                    hint="make sure that no rule undoes another",
+                )
+            break
     return bool(applied)
 
 
@@ -143,22 +170,21 @@ def _attempt(
     for bound, calls in _match(pattern, root, {}, []):
         with building(module, before=root) as builder:
             try:
-                require(not any(map(analysis.is_ordered, calls)), "it touches memory that changes")
-                shared = [n for n in calls[1:] if not set(n.users) <= set(calls)]
-                require(not shared, f"{shared[0].name if shared else ''} has another user")
-                replacement = each.replace(root, **bound)
-                if replacement is None:
-                    builder.undo()
-                    continue
-                substitute(builder, {root: replacement})
+                if (replacement := each.replace(root, **bound)) is not None:
+                    _require_replaceable(calls)
+                    substitute(builder, {root: replacement})
+                    return builder.added
             except DeclineError as reason:
-                builder.undo()
-                root.meta["declined"] = root.meta.get("declined", {}) | {
-                    each.replace.__name__: str(reason)
-                }
-                continue
-        return builder.added
+                declined = {each.replace.__name__: str(reason)}
+                root.meta["declined"] = root.meta.get("declined", {}) | declined
+            builder.undo()
     return None
+
+
+def _require_replaceable(calls: list[fx.Node]) -> None:
+    require(not any(map(analysis.is_ordered, calls)), "it touches memory that changes")
+    for inner in calls[1:]:
+        require(inner.users.keys() <= set(calls), f"{inner.name} has another user")
 
 
 def substitute(builder: Builder, replacements: dict[fx.Node, fx.Node]) -> None:
@@ -169,25 +195,25 @@ def substitute(builder: Builder, replacements: dict[fx.Node, fx.Node]) -> None:
         computed = "tensor_meta" in node.meta and not analysis.is_constant(node)
         require(not computed or accepts(node), f"the backend would refuse {node.name}")
     for old, new in replacements.items():
+        require("in_place" not in new.meta, "it touches memory that changes")
         if metadata.is_tensor(old):
             require(analysis.dtype_of(new) == analysis.dtype_of(old), "the dtype would change")
-            shapes = shape_of(old), shape_of(new)
-            same = len(shapes[0]) == len(shapes[1]) and all(map(sizes.same, *shapes))
-            require(same, "the shape would change")
+            require(analysis.same_shape(old, new), "the shape would change")
     for old, new in replacements.items():
-        if new in builder.added:
+        if new in builder.added and "tensor_meta" in old.meta:
             new.meta["tensor_meta"] = old.meta["tensor_meta"]  # for eager's strides
         old.replace_all_uses_with(new)
 
 
-def erase_if_dead(node: fx.Node) -> list[fx.Node]:
+def erase_if_dead(node: fx.Node) -> set[fx.Node]:
     """Erase a node with no users, and whatever only it used. Returns them."""
-    erased, pending = [], [node]
+    erased: set[fx.Node] = set()
+    pending = [node]
     while pending:
         node = pending.pop()
         kept = node.users or node.op == "placeholder" or "input_index" in node.meta
         if not kept and node not in erased and not metadata.has_effects(node):
             pending += node.all_input_nodes
             node.graph.erase_node(node)
-            erased.append(node)
+            erased.add(node)
     return erased

@@ -13,13 +13,6 @@ from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from passes import analysis
 from passes.shapes.inference import symbolic
 
-_RESHAPES = (
-    acc_ops.reshape,
-    acc_ops.flatten,
-    acc_ops.unflatten,
-    acc_ops.squeeze,
-    acc_ops.unsqueeze,
-)
 _IDENTITIES = (acc_ops.copy_, acc_ops.contiguous, acc_ops.detach, acc_ops.to_dtype)
 _SPLITS = (acc_ops.split, acc_ops.chunk)
 
@@ -32,7 +25,7 @@ def is_invertible(view: fx.Node) -> bool:
     if view.target is acc_ops.getitem:
         return analysis.is_call(view.kwargs["input"], *_SPLITS)
     return view.target in (
-        *_RESHAPES,
+        *analysis.RESHAPES,
         *_IDENTITIES,
         *_SPLITS,
         acc_ops.permute,
@@ -54,7 +47,7 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
     kwargs: Any = view.kwargs
     if view.target in _IDENTITIES:
         return part
-    if view.target in _RESHAPES:
+    if view.target in analysis.RESHAPES:
         return acc_ops.reshape(
             input=part, shape=tuple(size(whole, d) for d in range(symbolic(whole).rank))
         )

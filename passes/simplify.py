@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from torch import fx
 
 from acc import acc_ops as ops
 from acc import metadata
-from passes import analysis
-from passes.analysis import dtype_of, is_call
-from passes.builder import env_of
-from passes.rewrite import require, rewrite_pass, rule
-from passes.shapes import sizes
+from passes import analysis, masks
+from passes.analysis import RESHAPES, argument, dtype_of, is_call, is_reshape, same_shape
+from passes.rewrite import require, require_private, require_sizes, rewrite_pass, rule
 from passes.shapes.inference import shape_of, symbolic
-
-RESHAPES = (ops.reshape, ops.flatten, ops.unflatten, ops.squeeze, ops.unsqueeze)
-
-
-def same_shape(a: fx.Node, b: fx.Node) -> bool:
-    return symbolic(a).rank == symbolic(b).rank and all(map(sizes.same, shape_of(a), shape_of(b)))
-
-
-def _shares_nothing_new(root: fx.Node) -> None:
-    require(not analysis.escapes(root), "the caller would get another tensor's memory")
 
 
 @rule(*RESHAPES, ops.expand, ops.slice_tensor, ops.tile)
@@ -31,14 +20,14 @@ def same_shape_is_identity(root: fx.Node, input: fx.Node, **_: Any) -> Any:
     if not same_shape(root, input):
         return None
     if root.target is ops.tile:
-        _shares_nothing_new(root)
+        require_private(root)
     return input
 
 
 @rule(ops.clone, ops.contiguous, ops.detach)
 def copy_is_identity(root: fx.Node, input: fx.Node, **_: Any) -> Any:
     """Values do not depend on layout, and nothing is written any more."""
-    _shares_nothing_new(root)
+    require_private(root)
     return input
 
 
@@ -61,23 +50,63 @@ def part_of_split_is_slice(root: fx.Node, input: Any, idx: Any) -> Any:
     if not is_call(input, ops.split, ops.chunk) or not isinstance(idx, int):
         return None
     whole, dim = input.kwargs["input"], input.kwargs["dim"]
-    step, length = symbolic(input)[0].shape[dim], shape_of(root)[dim]
-    require(
-        not env_of(root.graph.owning_module).depends_on_data(step, length), "sizes depend on data"
-    )
+    require_sizes(whole)
+    require(idx >= 0, "it counts from the end")
+    step, length = symbolic(input)[0].shape[dim], require_sizes(root)[dim]
     return ops.slice_tensor(input=whole, dim=dim, start=idx * step, stop=idx * step + length)
 
 
-@rule(*RESHAPES)
+@rule(*RESHAPES, ops.getitem)
 def reshape_of_reshape(root: fx.Node, input: Any, **_: Any) -> Any:
-    if not is_call(input, *RESHAPES):
+    if not is_reshape(root) or not is_reshape(input):
         return None
-    _shares_nothing_new(root)
-    require(
-        not env_of(root.graph.owning_module).depends_on_data(*shape_of(root)),
-        "sizes depend on data",
-    )
-    return ops.reshape(input=input.kwargs["input"], shape=shape_of(root))
+    require_private(root)
+    return ops.reshape(input=input.kwargs["input"], shape=require_sizes(root))
+
+
+@rule(ops.expand)
+def expand_of_expand(root: fx.Node, input: Any, sizes: Any) -> Any:
+    if not is_call(input, ops.expand):
+        return None
+    return ops.expand(input=input.kwargs["input"], sizes=require_sizes(root))
+
+
+@rule(
+    lambda x: ops.mul(input=x, other=1),
+    lambda x: ops.div(input=x, other=1),
+    lambda x: ops.pow(input=x, exponent=1),
+    lambda x: ops.add(input=x, other=0),
+)
+def neutral_number(root: fx.Node, x: Any) -> Any:
+    """Not a float plus 0, which turns -0.0 into 0.0, nor a complex number, whose parts mix."""
+    dtype = dtype_of(root)
+    if dtype != dtype_of(x) or dtype.is_complex:
+        return None
+    if root.target is ops.add and dtype.is_floating_point:
+        return None
+    require_private(root)
+    return x
+
+
+@rule(ops.pad)
+def pad_by_nothing(root: fx.Node, input: Any, pad: Any, **_: Any) -> Any:
+    if any(cells != 0 for cells in pad):
+        return None
+    require_private(root)
+    return input
+
+
+@rule(ops.conv1d, ops.conv2d, ops.conv3d)
+def pad_into_convolution(root: fx.Node, input: Any, padding: Any, **layer: Any) -> Any:
+    if not is_call(input, ops.pad) or argument(input, "mode") != "constant":
+        return None
+    cells = tuple(argument(input, "pad"))
+    if argument(input, "value") not in (None, 0) or len(cells) != 2 * len(padding):
+        return None
+    even = cells[::2] == cells[1::2] and all(type(n) is int and n >= 0 for n in (*cells, *padding))
+    require(even, "the padding is uneven, or not fixed")
+    padding = tuple(own + more for own, more in zip(padding, cells[::-2], strict=True))
+    return analysis.op_of(root)(input=argument(input, "input"), padding=padding, **layer)
 
 
 @rule(ops.permute)
@@ -94,7 +123,7 @@ def permute_of_permute(root: fx.Node, input: Any, permutation: Any) -> Any:
 def cat_of_one(root: fx.Node, tensors: Any, dim: int) -> Any:
     if len(tensors) != 1:
         return None
-    _shares_nothing_new(root)
+    require_private(root)
     return tensors[0]
 
 
@@ -115,23 +144,54 @@ def product_with_weight_is_linear(root: fx.Node, input: Any, other: Any) -> Any:
         return None
     if not dtype_of(root).is_floating_point:
         return None
+    require(analysis.is_dense(input) and analysis.is_dense(other), "an operand is sparse")
     return ops.linear(input=input, weight=ops.permute(input=other, permutation=(1, 0)))
 
+
+@rule(ops.einsum)
+def einsum_is_matmul(root: fx.Node, equation: str, operands: Any) -> Any:
+    """Where it sums over one letter, and one more belongs to the second operand alone."""
+    if not (found := re.fullmatch(r"(\w+),(\w+)->(\w+)", equation)):
+        return None
+    left, right, result = found.groups()
+    batch = [x for x in result if x in left and x in right]
+    rows, columns = ([x for x in result if x not in other] for other in (right, left))
+    summed = [x for x in left if x not in result]
+    orders = ([*batch, *rows, *summed], [*batch, *summed, *columns])
+    if len(summed) != 1 or len(columns) != 1 or (batch and len(rows) != 1):
+        return None
+    if list(map(sorted, orders)) != [sorted(left), sorted(right)]:
+        return None
+    a, b = (
+        ops.permute(input=operand, permutation=tuple(map(letters.index, order)))
+        for operand, letters, order in zip(operands, (left, right), orders, strict=True)
+    )
+    require(shape_of(a)[-1] == shape_of(b)[-2], "the summed dim is broadcast")
+    require(dtype_of(a) == dtype_of(b) and dtype_of(a).is_floating_point, "it is not on floats")
+    made = [*batch, *rows, *columns]
+    product = ops.matmul(input=a, other=b)
+    return ops.permute(input=product, permutation=tuple(map(made.index, result)))
+
+
+VIEW_RULES = [same_shape_is_identity, reshape_of_reshape, permute_of_permute, expand_of_expand]
 
 log1p = rewrite_pass("restore_log1p", [restore_log1p])
 simplify = rewrite_pass(
     "simplify",
     [
-        same_shape_is_identity,
+        *VIEW_RULES,
         copy_is_identity,
         cast_to_own_type,
         whole_slice,
         part_of_split_is_slice,
-        reshape_of_reshape,
-        permute_of_permute,
+        neutral_number,
+        pad_by_nothing,
+        pad_into_convolution,
         cat_of_one,
         square_is_product,
         product_with_weight_is_linear,
+        einsum_is_matmul,
+        *masks.RULES,
     ],
     after=["restore_log1p"],
 )

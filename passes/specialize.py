@@ -143,15 +143,9 @@ def _fold_numbers(module: Any, env: ShapeEnv) -> None:
             continue
         elif isinstance(value, int | float):
             replace_by_literal(node, value)
-        elif (
-            isinstance(value, sympy.Expr) and not analysis.is_call(node, acc_ops.scalar)
-        ) or _counts(node):
+        elif value.is_Symbol or node.kwargs.get("op") in (None, "len"):
             with building(module, node) as builder:
                 node.replace_all_uses_with(builder.size(value))
-
-
-def _counts(node: fx.Node) -> bool:
-    return node.kwargs.get("op") == "len"
 
 
 def _is_closed(value: Any, env: ShapeEnv) -> bool:
