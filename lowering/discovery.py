@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import pkgutil
 from importlib import metadata
 
 from acc.errors import BuildError, UsageError
 from acc.source import Source
+from lowering import backends
 from lowering.kit import Backend
 
 ENTRY_POINT_GROUP = "acc.backends"
-_BUILT_IN = ("reference", "cpu", "onnx")
+BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(backends.__path__))
 
 
 def find_backend(name: str) -> Backend:
     """Only the plug-in that is asked for is imported, so a broken one affects no other."""
-    if name in _BUILT_IN:
+    if name in BUILT_IN:
         backend: Backend = importlib.import_module(f"lowering.backends.{name}").backend
         return backend
     plug_ins = {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
     if name not in plug_ins:
-        names = ["auto", *_BUILT_IN, *plug_ins]
+        names = ["auto", *BUILT_IN, *plug_ins]
         close = difflib.get_close_matches(str(name).lower(), names, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
         raise UsageError(f"there is no backend named {name!r}", Source.of_caller(), hint)

@@ -20,6 +20,7 @@ from lowering.kit import Backend, Builder
 from lowering.stitch import convert
 from lowering.weights import Weights
 from passes import analysis
+from passes.builder import env_of
 
 
 def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str]) -> None:
@@ -78,18 +79,15 @@ def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> N
     for node in module.graph.nodes:
         source, traits = node.meta["source"], metadata.traits(node)
         if analysis.is_write_back(node):
-            written = node.kwargs["input"]
-            raise refuse(
-                f"it changes {written.target if written.op == 'get_attr' else written.name} in place",
-                source,
-                stateless,
-            )
+            written = analysis.argument(node, "input")
+            name = written.target if written.op == "get_attr" else written.name
+            raise refuse(f"it changes {name} in place", source, stateless)
         if traits & Trait.RAISES and ("from_values" in node.meta or node.op == "call_module"):
-            raise refuse(
-                "it has a guard or check on a tensor's value",
-                source,
-                "make the choice with tensor ops (torch.where)",
-            )
+            hint = "make the choice with tensor ops (torch.where)"
+            raise refuse("it has a guard or check on a tensor's value", source, hint)
+    for condition, source in env_of(module).choices.items():
+        hint = "narrow the Dims in dynamic_shapes until that always holds"
+        raise refuse(f"it has a guard that {condition}", source, hint)
     for node in module.graph.nodes:
         computes = (
             node.op.startswith("call_")
@@ -103,10 +101,10 @@ def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> N
                     node.meta["source"],
                     "write it with other ops",
                 )
-    if not all(map(metadata.is_tensor, module.graph.output_node().args[0])):  # type: ignore[arg-type]
-        raise refuse(
-            "it returns a Python number that it computes", convention.defined_at, "return a tensor"
-        )
+    results: Any = module.graph.output_node().args[0]
+    if not results or not all(map(metadata.is_tensor, results)):
+        what = "a Python number that it computes" if results else "no tensor"
+        raise refuse(f"it returns {what}", convention.defined_at, "return tensors")
 
 
 def _tensor_paths(tree: Any, path: structure.Path) -> Iterator[structure.Path]:

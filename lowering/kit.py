@@ -187,7 +187,7 @@ class Backend:
                 return f"{each.name} is a Python value that is computed at run time"
             else:
                 found.append(symbolic(each))
-        if env_of(node.graph.owning_module).depends_on_data(*found):  # type: ignore[arg-type]
+        if env_of(node.graph.owning_module).depends_on_data(*found):
             return "a size depends on data"
         return None if self.sizes == "symbolic" or sizes.is_static(*found) else "a size is dynamic"
 
@@ -226,7 +226,7 @@ def is_weight(*names: str) -> Check:
 
 def rank_in(name: str, *ranks: int) -> Check:
     def check(node: fx.Node) -> str | None:
-        rank = symbolic(node.kwargs[name]).rank  # type: ignore[arg-type]
+        rank = symbolic(analysis.argument(node, name)).rank
         return None if rank in ranks else f"its {name} has rank {rank}"
 
     return check

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from acc import acc_ops, metadata
+from acc import metadata
 from passes import Pass, analysis
-from passes.builder import building
+from passes.builder import building, ops
 
 
 def _prepare_outputs(module: Any) -> bool:
-    """`meta["for_caller"]` marks the nodes that the runtime runs for this, in place of a backend."""
+    """`meta["for_caller"]` marks the nodes that the runtime runs for this, not a backend."""
     output = module.graph.output_node()
     for result in output.all_input_nodes:
         chain = [result]
@@ -23,7 +23,7 @@ def _prepare_outputs(module: Any) -> bool:
                     view.meta["for_caller"] = True
         elif analysis.is_constant(result) and metadata.is_tensor(result):
             with building(module, before=output, like=result):
-                copy = acc_ops.clone(input=result)  # or every call would return the same tensor
+                copy = ops.clone(input=result)  # or every call would return the same tensor
             copy.meta |= {"for_caller": True, "constant": False}
             output.replace_input_with(result, copy)
     return True

@@ -80,7 +80,7 @@ def _place(node: fx.Node, plan: Plan, refusal: Callable[[fx.Node], str | None]) 
     if analysis.is_constant(node):
         return Place.LOAD
     if analysis.is_element(node):  # it goes with the op whose result it picks from
-        whole = plan.places[node.kwargs["input"]]  # type: ignore[index]
+        whole = plan.places[analysis.argument(node, "input")]
         return (
             Place.BACKEND
             if whole is Place.BACKEND and "tensor_meta" in node.meta

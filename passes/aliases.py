@@ -105,11 +105,10 @@ def decided_by_strides(graph: fx.Graph, family_of: dict[fx.Node, Family]) -> lis
     root: dict[fx.Node, fx.Node] = {}
     kin: dict[fx.Node, list[fx.Node]] = {}  # all that could share a root's memory
     for node in family_of:
-        sources = (
-            [node.kwargs["input"]] if node.target in BY_STRIDES else analysis.memory_sources(node)
-        )
+        may_copy = node.target in BY_STRIDES
+        sources = [analysis.argument(node, "input")] if may_copy else analysis.memory_sources(node)
         if sources:
-            parent[node] = sources[0]  # type: ignore[assignment]
+            parent[node] = sources[0]
         root[node] = root[parent[node]] if sources else node
         kin.setdefault(root[node], []).append(node)
 

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from passes import analysis, masks
 from passes.analysis import argument, dtype_of, is_call, is_reshape, same_shape
+from passes.builder import ops
 from passes.rewrite import require, require_wide_float, rule
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
@@ -127,7 +127,7 @@ def scale_of_query_or_key(root: fx.Node, scale: Any, **arguments: Any) -> Any:
 
 @rule(_sdpa)
 def plainer_mask(root: fx.Node, attn_mask: Any, **arguments: Any) -> Any:
-    """A mask that hides nothing is none, one that hides the future is a flag, and any broadcasts."""
+    """A mask that hides nothing is dropped, a causal one is a flag, and none needs expanding."""
     if attn_mask is None or arguments["is_causal"]:
         return None
     if masks.uniform_value(attn_mask) == (dtype_of(attn_mask) == torch.bool):  # True, or 0

@@ -18,6 +18,8 @@ from passes.shapes.env import Shaped, ShapeEnv
 from passes.shapes.inference import infer_node, symbolic
 from passes.shapes.sizes import Size
 
+ops: Any = acc_ops  # for calls on nodes and symbolic sizes, which their annotations do not allow
+
 
 def env_of(module: fx.GraphModule | None) -> ShapeEnv:
     assert module is not None
@@ -53,7 +55,7 @@ class Builder:
             if isinstance(value, int):
                 return value
             index, dim, scale, offset = env_of(self.module).definitions[value]
-            whole = acc_ops.getitem(input=acc_ops.size(input=self._input(index)), idx=dim)
+            whole = ops.getitem(input=ops.size(input=self._input(index)), idx=dim)
             return (
                 whole
                 if (scale, offset) == (1, 0)
@@ -118,9 +120,9 @@ def _on_numbers(node: fx.Node) -> bool:
 
 def _sample_value(node: fx.Node) -> Any:
     if node.target is acc_ops.size:
-        return node.kwargs["input"].meta["tensor_meta"].shape  # type: ignore[union-attr]
+        return analysis.argument(node, "input").meta["tensor_meta"].shape
     kwargs: Any = fx.map_arg(node.kwargs, lambda operand: operand.meta["value"])
-    return OPS[node.target].run(**kwargs)  # type: ignore[index]
+    return OPS[analysis.op_of(node)].run(**kwargs)
 
 
 def _converts(node: fx.Node) -> bool:
@@ -154,7 +156,7 @@ def _result_dtype(node: fx.Node, index: int) -> Any:
 
     if metadata.traits(node) & Trait.POINTWISE or node.target in _CHANGE_DTYPE:
         kwargs: Any = fx.map_arg(node.kwargs, tiny)
-        result = OPS[node.target].run(**{**kwargs, "k": 1} if "k" in kwargs else kwargs)  # type: ignore[index]
+        result = OPS[analysis.op_of(node)].run(**{**kwargs, "k": 1} if "k" in kwargs else kwargs)
         return (result[index] if isinstance(result, tuple) else result).dtype
     operand = node.kwargs["weight"] if node.target is acc_ops.embedding else tensors[0]
     return analysis.dtype_of(operand)

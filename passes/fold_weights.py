@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from passes import analysis, move_views
 from passes.analysis import dtype_of, is_call, is_constant, same_shape
+from passes.builder import ops
 from passes.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.shapes.inference import shape_of, symbolic
 from passes.simplify import VIEW_RULES

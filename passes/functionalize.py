@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops, metadata
+from acc import metadata
 from passes import aliases, analysis, scatter
 from passes.aliases import Family
 from passes.analysis import argument
-from passes.builder import building, env_of
+from passes.builder import building, env_of, ops
 from passes.manager import Pass
 from passes.shapes import sizes
 from passes.shapes.env import Condition
@@ -57,12 +57,12 @@ functionalize = Pass("functionalize", _functionalize, needs=("infer_shapes",))
 
 def _fold_layout_queries(module: Any) -> None:
     """With the inputs' layout pinned, these have the answers that they had on the sample."""
-    queries = module.graph.find_nodes(op="call_function", target=acc_ops.is_contiguous)
+    queries = module.graph.find_nodes(op="call_function", target=ops.is_contiguous)
     _pin_layout(module, queries)
     for node in queries:
         users = list(node.users)
         replace_by_literal(node, node.meta["value"])
-        for erased in (node, *(user for user in users if user.target is acc_ops.guard)):
+        for erased in (node, *(user for user in users if user.target is ops.guard)):
             module.graph.erase_node(erased)
 
 
@@ -89,7 +89,7 @@ def _leave_in_place(module: Any, family: Family, *, restore_strides: bool) -> No
     if restore_strides and not family.is_external and metadata.is_tensor(root):
         users = list(root.users)  # other passes, and backends, are free to change the root's layout
         with building(module, before=root.next, like=root):
-            members[0] = acc_ops.laid_out(input=root, order=analysis.memory_order(root))
+            members[0] = ops.laid_out(input=root, order=analysis.memory_order(root))
         for user in users:
             user.replace_input_with(root, members[0])
         family.members = members
@@ -104,7 +104,7 @@ class _Rewriter:
         # For each family, the nodes that hold its members' values as of now.
         self.current: dict[Family, dict[fx.Node, fx.Node]] = {family: {} for family in families}
         # What each view is a view of, and its own arguments, before any of them is rewired.
-        self.views = {
+        self.views: dict[fx.Node, dict[str, Any]] = {
             member: dict(member.kwargs) for family in families for member in family.members[1:]
         }
 
@@ -118,7 +118,7 @@ class _Rewriter:
             if family and node is family.root:
                 self._rewire(node)
                 self.current[family][node] = node
-            elif family and node.target is acc_ops.copy_:
+            elif family and node.target is ops.copy_:
                 self._write(family, node)
             elif not family:  # views are left as they are, to be taken again when they are read
                 self._rewire(node)
@@ -132,7 +132,7 @@ class _Rewriter:
         if stale:
             with building(self.module, before=node):
                 fresh = {operand: self._value(operand) for operand in stale}
-            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda n: fresh.get(n, n))  # type: ignore[assignment, misc]
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda n: fresh.get(n, n))
 
     def _value(self, node: fx.Node) -> fx.Node:
         if node not in self.family_of:
@@ -144,9 +144,9 @@ class _Rewriter:
             node = self.views[node]["input"]
         value = current[node]
         for view in reversed(chain):
-            if view.target is not acc_ops.copy_:
+            if view.target is not ops.copy_:
                 handed_back = "for_caller" in value.meta
-                value = view.target(**self.views[view] | {"input": value})  # type: ignore[operator]
+                value = analysis.op_of(view)(**self.views[view] | {"input": value})
                 if handed_back:
                     value.meta["for_caller"] = True
                 metadata.set_source(value, view.meta["source"])
@@ -181,29 +181,27 @@ class _Rewriter:
         shape = shape_of(target)
         if len(shape) != symbolic(value).rank or not all(map(sizes.same, shape, shape_of(value))):
             like = self._value(target)
-            value = acc_ops.expand(
-                input=value, sizes=[self._size(like, d) for d in range(len(shape))]
-            )
+            value = ops.expand(input=value, sizes=[self._size(like, d) for d in range(len(shape))])
             fresh = False
         if analysis.dtype_of(value) != analysis.dtype_of(target):
-            value, fresh = acc_ops.to_dtype(input=value, dtype=analysis.dtype_of(target)), True
-        return value if fresh else acc_ops.clone(input=value)
+            value, fresh = ops.to_dtype(input=value, dtype=analysis.dtype_of(target)), True
+        return value if fresh else ops.clone(input=value)
 
     def _size(self, tensor: fx.Node, dim: int) -> Any:
         size = shape_of(tensor)[dim]
         if env_of(self.module).depends_on_data(size):
-            return acc_ops.getitem(input=acc_ops.size(input=tensor), idx=dim)
+            return ops.getitem(input=ops.size(input=tensor), idx=dim)
         return size
 
     def _write_back(self, external: list[Family], output: fx.Node) -> None:
         for family in external:
             root = family.root
             with building(self.module, before=output, like=family.writes[-1]):
-                written = acc_ops.copy_(input=root, src=self.current[family][root])
+                written = ops.copy_(input=root, src=self.current[family][root])
             root.meta["mutated"] = written.meta["for_caller"] = True
             self.current[family] = {
                 root: written
-            }  # a view that is returned is one of the real thing
+            }  # so that a returned view is one of the real thing
 
     def _guard_overlap(self, external: list[Family]) -> None:
         written = [family.root for family in external]
@@ -219,4 +217,4 @@ class _Rewriter:
             first = first.next
         at = external[0].writes[0]
         with building(self.module, before=first, like=at):
-            acc_ops.guard_disjoint(written=written, others=inputs, at=str(at.meta["source"]))
+            ops.guard_disjoint(written=written, others=inputs, at=str(at.meta["source"]))

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from passes.analysis import dtype_of, is_call, same_shape
+from passes.builder import ops
 from passes.rewrite import require, rewrite_pass, rule
 
 ACTIVATIONS = (

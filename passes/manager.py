@@ -73,9 +73,10 @@ class PassManager:
         self, new: Pass | Callable[..., Any], *, before: str | None = None, after: str | None = None
     ) -> None:
         """Add a pass next to the named one, or at the end."""
-        at = (
-            self._index(before) if before else self._index(after) + 1 if after else len(self.passes)
-        )
+        if before and after:
+            raise UsageError("a pass goes either before or after another", Source.of_caller())
+        at = self._index(after) + 1 if after else len(self.passes)
+        at = self._index(before) if before else at
         self._set([*self.passes[:at], _as_pass(new), *self.passes[at:]])
 
     def remove(self, name: str) -> None:
@@ -144,7 +145,7 @@ class _Run:
             return self._repeat(each)
         start = time.perf_counter()
         try:
-            changed = each.run(self.module) is not False
+            changed = self._changes(each)
             self.timings.append((each.name, time.perf_counter() - start))
             self._dump(each.name)
             if changed and self.manager.verify:
@@ -163,12 +164,23 @@ class _Run:
             )
         return changed
 
+    def _changes(self, each: Pass) -> bool:
+        result: object = each.run(self.module)
+        if isinstance(result, fx.GraphModule | fx.Graph):
+            if result is not self.module and result is not self.module.graph:
+                raise PassError(
+                    f"pass {each.name} returned a new {type(result).__name__}",
+                    hint="edit the graph of the module that the pass is given",
+                )
+        return result is not False
+
     def _repeat(self, group: Pass) -> bool:
         for rounds in range(_MAX_ROUNDS):
             if not (busy := [step.name for step in group.steps if self.apply(step)]):
                 return rounds > 0
         raise PassError(
-            f"{group.name} has no fixed point: {', '.join(busy)} still changed the graph after {_MAX_ROUNDS} rounds",
+            f"{group.name} has no fixed point: {', '.join(busy)} still changed the graph after "
+            f"{_MAX_ROUNDS} rounds",
             hint="a pass must return False when it changes nothing",
         )
 

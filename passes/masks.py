@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from acc.registry import OPS, Trait
 from passes import analysis
 from passes.analysis import argument, dtype_of, is_call, is_reshape
-from passes.builder import unrecorded
+from passes.builder import ops, unrecorded
 from passes.rewrite import require_private, require_sizes, rule
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic

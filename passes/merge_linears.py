@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops as ops
 from passes import analysis
 from passes.analysis import is_call, is_constant
-from passes.builder import building
+from passes.builder import building, ops
 from passes.fuse import ACTIVATIONS
 from passes.manager import Pass
 from passes.rewrite import DeclineError, erase_if_dead, substitute

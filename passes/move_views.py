@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from acc.registry import Trait
 from passes import analysis
 from passes.analysis import RESHAPES, argument, dtype_of, is_call, is_reshape
+from passes.builder import ops
 from passes.fuse import ACTIVATIONS
 from passes.rewrite import require, require_private, require_sizes, rule
 from passes.shapes import sizes

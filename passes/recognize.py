@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from passes import attention
 from passes.analysis import is_call, is_constant
+from passes.builder import ops
 from passes.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic

@@ -7,29 +7,29 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops
 from acc.acc_ops._arguments import is_basic_index
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from passes import analysis
+from passes.builder import ops
 from passes.shapes.inference import symbolic
 
-_IDENTITIES = (acc_ops.copy_, acc_ops.contiguous, acc_ops.detach, acc_ops.to_dtype)
-_SPLITS = (acc_ops.split, acc_ops.chunk)
+_IDENTITIES = (ops.copy_, ops.contiguous, ops.detach, ops.to_dtype)
+_SPLITS = (ops.split, ops.chunk)
 
 
 def is_invertible(view: fx.Node) -> bool:
-    if view.target is acc_ops.getitem and not analysis.is_element(view):
+    if view.target is ops.getitem and not analysis.is_element(view):
         idx = view.kwargs["idx"]
         entries = idx if isinstance(idx, tuple) else (idx,)
         return all(isinstance(entry, fx.Node) or is_basic_index(entry) for entry in entries)
-    if view.target is acc_ops.getitem:
+    if view.target is ops.getitem:
         return analysis.is_call(view.kwargs["input"], *_SPLITS)
     return view.target in (
         *analysis.RESHAPES,
         *_IDENTITIES,
         *_SPLITS,
-        acc_ops.permute,
-        acc_ops.slice_tensor,
+        ops.permute,
+        ops.slice_tensor,
     )
 
 
@@ -48,13 +48,13 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
     if view.target in _IDENTITIES:
         return part
     if view.target in analysis.RESHAPES:
-        return acc_ops.reshape(
+        return ops.reshape(
             input=part, shape=tuple(size(whole, d) for d in range(symbolic(whole).rank))
         )
-    if view.target is acc_ops.permute:
+    if analysis.is_call(view, ops.permute):
         order = [dim % len(kwargs["permutation"]) for dim in kwargs["permutation"]]
-        return acc_ops.permute(input=part, permutation=tuple(map(order.index, range(len(order)))))
-    if view.target is acc_ops.slice_tensor:
+        return ops.permute(input=part, permutation=tuple(map(order.index, range(len(order)))))
+    if view.target is ops.slice_tensor:
         dim, start = kwargs["dim"], kwargs["start"]
         if not (isinstance(start, int) and start >= 0):  # it may count from the end
             start = _arithmetic("mod", start, _arithmetic("max", size(whole, dim), 1))
@@ -66,10 +66,10 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
         )
         start = _arithmetic("mul", step, kwargs["idx"])
     else:
-        return acc_ops.setitem(input=whole, idx=kwargs["idx"], value=part)
+        return ops.setitem(input=whole, idx=kwargs["idx"], value=part)
     lead = (slice(None),) * (dim % symbolic(whole).rank)
     span = slice(start, _arithmetic("add", start, size(part, dim)))
-    return acc_ops.setitem(input=whole, idx=(*lead, span), value=part)
+    return ops.setitem(input=whole, idx=(*lead, span), value=part)
 
 
 def _chunk_length(size: Any, chunks: Any) -> Any:
@@ -79,4 +79,4 @@ def _chunk_length(size: Any, chunks: Any) -> Any:
 def _arithmetic(op: str, a: Any, b: Any) -> Any:
     if isinstance(a, int) and isinstance(b, int):
         return SCALAR_FUNCTIONS[op](a, b)
-    return acc_ops.scalar(op=op, operands=(a, b))
+    return ops.scalar(op=op, operands=(a, b))

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import fx
 
-from acc import acc_ops as ops
 from acc import metadata
 from passes import analysis, masks
 from passes.analysis import RESHAPES, argument, dtype_of, is_call, is_reshape, same_shape
+from passes.builder import ops
 from passes.rewrite import require, require_private, require_sizes, rewrite_pass, rule
 from passes.shapes.inference import shape_of, symbolic
 

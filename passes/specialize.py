@@ -13,11 +13,11 @@ from typing import Any
 import sympy
 from torch import fx
 
-from acc import acc_ops, metadata
+from acc import metadata
 from acc.errors import GuardError
 from acc.source import Source
 from passes import analysis
-from passes.builder import building
+from passes.builder import building, ops
 from passes.manager import Pass
 from passes.shapes import sizes
 from passes.shapes.dynamic import input_nodes, input_shapes
@@ -93,9 +93,9 @@ def _define_symbols(module: Any, env: ShapeEnv, inputs: dict[fx.Node, Shape]) ->
 
 def _guard_dim(module: Any, node: fx.Node, dim: int, size: Any, at: Source) -> None:
     with building(module, after_inputs(module.graph), like=node) as builder:
-        actual = acc_ops.getitem(input=acc_ops.size(input=node), idx=dim)
+        actual = ops.getitem(input=ops.size(input=node), idx=dim)
         what = f"dim {dim} of {node.name} being {size}"
-        acc_ops.guard(value=actual, expected=builder.size(size), what=what, at=str(at))
+        ops.guard(value=actual, expected=builder.size(size), what=what, at=str(at))
         for added in builder.added:
             added.meta["hoisted"] = True
 
@@ -111,8 +111,8 @@ def guard(module: Any, condition: Condition, source: Source | None, what: str) -
     while "hoisted" in first.meta:
         first = first.next
     with building(module, first) as builder:
-        holds = acc_ops.scalar(op=condition.op, operands=(condition.left, condition.right))
-        acc_ops.guard(value=holds, expected=True, what=what, at=str(at))
+        holds = ops.scalar(op=condition.op, operands=(condition.left, condition.right))
+        ops.guard(value=holds, expected=True, what=what, at=str(at))
     for node in builder.added:
         node.meta["hoisted"] = True
         metadata.set_source(node, at)
@@ -125,7 +125,7 @@ def _refuse_if_pinned(env: ShapeEnv, condition: Condition, at: Source) -> None:
     linear = len(symbols) == 1 and not difference.atoms(sympy.Function, sympy.Pow)
     if condition.op == "eq" and linear and len(set(env.ranges[symbol := symbols.pop()])) > 1:
         raise GuardError(
-            f"{symbol} cannot be dynamic: the model holds only for {symbol} = {env.samples[symbol]}",
+            f"{symbol} cannot be dynamic: the model holds only where it is {env.samples[symbol]}",
             at,
             f"leave {symbol} out of dynamic_shapes, or keep Python from reading it "
             "(arithmetic on sizes is followed; int(), range() and iteration are not)",
@@ -137,7 +137,7 @@ def _fold_numbers(module: Any, env: ShapeEnv) -> None:
         if "hoisted" in node.meta or node.op != "call_function" or "tensor_meta" in node.meta:
             continue
         value = symbolic(node)
-        if node.target is acc_ops.guard:
+        if node.target is ops.guard:
             _prove_or_hoist(module, env, node)
         elif metadata.has_effects(node) or not _is_closed(value, env):
             continue
@@ -170,7 +170,7 @@ def _prove_or_hoist(module: Any, env: ShapeEnv, node: fx.Node) -> None:
         return
     if not env.depends_on_data(condition.left, condition.right):
         if not env.decide(condition.op, condition.left, condition.right):
-            env.conditions.setdefault(condition, node.meta["source"])
+            env.choose(condition, node.meta["source"])
         module.graph.erase_node(node)
 
 

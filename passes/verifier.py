@@ -36,13 +36,15 @@ class Verifier:
         env = module.meta.get("shape_env")
         defined: set[fx.Node] = set()
         for node in module.graph.nodes:
-            if not defined.issuperset(node.all_input_nodes):
+            if not defined.issuperset(operands := node.all_input_nodes):
                 raise BrokenGraphError(node, "an operand is used before it is defined")
             defined.add(node)
             target, kwargs = self._checked.get(node, (None, None))
             if target is not node.target or kwargs is not node.kwargs:
                 self._check_node(node, env, is_new="symbolic" not in node.meta)
                 self._checked[node] = (node.target, node.kwargs)
+            if node.meta.get("constant") and not all(map(analysis.is_constant, operands)):
+                node.meta["constant"] = False  # a pass gave it an operand that changes
 
     def _check_node(self, node: fx.Node, env: ShapeEnv | None, *, is_new: bool) -> None:
         if "source" not in node.meta:

@@ -28,10 +28,10 @@ def seconds(blocks: int) -> float:
     model, inputs = nn.Sequential(*(Block() for _ in range(blocks))).eval(), [torch.randn(2, 8)]
     nodes = len(acc_tracer.trace(model, inputs).graph.nodes)
     times = []
-    for _ in range(3):
-        start = time.perf_counter()
+    for _ in range(2):
+        start = time.process_time()
         lower(model, inputs, backend="reference", verify=False, leave_to_pytorch=[acc_ops.sin])
-        times.append(time.perf_counter() - start)
+        times.append(time.process_time() - start)
     print(f"{nodes} nodes: {min(times):.2f} s")
     return min(times)
 

@@ -78,20 +78,16 @@ class Sample:
 
         def call(*inputs: Tensor) -> Any:
             supply = {False: iter(inputs), True: iter(weights)}
-            kwargs: Any = fx.node.map_aggregate(
-                self.kwargs,
-                lambda x: (
-                    next(supply[x.is_weight])
-                    if isinstance(x, Drawn)
-                    else inputs[0].shape[0]
-                    if x == N
-                    else x
-                ),
-            )
+
+            def supplied(x: Any) -> Any:
+                if isinstance(x, Drawn):
+                    return next(supply[x.is_weight])
+                return inputs[0].shape[0] if x == N else x
+
+            kwargs: Any = fx.node.map_aggregate(self.kwargs, supplied)
             result = self.op(**kwargs)
-            if OPS[self.op].traits & (
-                Trait.VIEW | Trait.MAYBE_VIEW
-            ):  # or no backend would be asked
+            # No backend is asked for a view of an input that goes straight to the caller.
+            if OPS[self.op].traits & (Trait.VIEW | Trait.MAYBE_VIEW):
                 return result.clone() if isinstance(result, Tensor) else [x.clone() for x in result]
             return result
 
@@ -270,7 +266,8 @@ def _reductions() -> _Calls:
 
 
 def _layers() -> _Calls:
-    relu, six = ("relu", {}), ("hardtanh", {"min_val": 0.0, "max_val": 6.0})
+    relu: Any = ("relu", {})
+    six = ("hardtanh", {"min_val": 0.0, "max_val": 6.0})
     yield "linear fused_linear", {"input": _ROWS, "weight": w(70, 7), "bias": w(70)}
     yield "linear", {"input": x(7), "weight": x(3, 7)}
     yield (
@@ -358,9 +355,9 @@ def _layers() -> _Calls:
         yield "scaled_dot_product_attention", {"query": query, "key": key, "value": key, **options}
     state = x(2, N, 3, finite=True)
     for name, rows, hx in (("lstm", 12, (state, state)), ("gru", 9, state)):
-        options = {"has_biases": True, "num_layers": 1, "bidirectional": True, "batch_first": True}
+        layers = {"has_biases": True, "num_layers": 1, "bidirectional": True, "batch_first": True}
         params = [w(rows, 7), w(rows, 3), w(rows), w(rows)] * 2
-        yield name, {"input": x(N, 5, 7, finite=True), "hx": hx, "params": params, **options}
+        yield name, {"input": x(N, 5, 7, finite=True), "hx": hx, "params": params, **layers}
 
 
 def _quantized() -> _Calls:

@@ -96,7 +96,7 @@ def infer_symbolic_types(traced: fx.GraphModule) -> None:
 
 
 def _unify(refined: Refine) -> dict[Any, Any]:
-    """What each symbol that can go is equal to: an int, a name the user gave, or an older symbol."""
+    """What each symbol that can go equals: an int, a name the user gave, or an older symbol."""
     parent: dict[Any, Any] = {}
 
     def find(size: Any) -> Any:

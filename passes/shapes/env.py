@@ -64,6 +64,8 @@ class ShapeEnv:
         self.definitions: dict[Any, tuple[int, int, int, int]] = {}
         self.data_dependent: set[Any] = set()
         self.conditions: dict[Condition, Source | None] = {}
+        # Those of the conditions without which the model would not fail, but do something else.
+        self.choices: dict[Condition, Source | None] = {}
         self.source: Source | None = None  # of the op whose rule is running
 
     def symbol(self, name: str, sample: int, low: int = 1, high: float = math.inf) -> Size:
@@ -120,8 +122,12 @@ class ShapeEnv:
             raise UnknownError
         condition = Condition(op, left, right)
         outcome = condition.holds(self.samples)
-        self.conditions.setdefault(condition if outcome else condition.negated(), self.source)
+        self.choose(condition if outcome else condition.negated(), self.source)
         return outcome
+
+    def choose(self, condition: Condition, source: Source | None) -> None:
+        self.conditions.setdefault(condition, source)
+        self.choices.setdefault(condition, source)
 
     def broadcast(self, a: Size, b: Size) -> Size:
         if a == 1 or b == 1:

@@ -18,6 +18,7 @@ from lowering import Backend, Builder, Partition, Weight, Weights
 from lowering.backends.onnx import files, session
 from lowering.kit import Check, Program
 from passes import analysis
+from passes.builder import env_of
 from passes.shapes import Shaped, sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape, Size
@@ -163,9 +164,8 @@ class OnnxBuilder(Builder):
         yes, no = (x if type(x) is str else self.cast(x, dtype) for x in (yes, no))
         if dtype != torch.bool:
             return self.op("Where", condition, yes, no)
-        otherwise = self.op(
-            "And", self.op("Not", condition), no
-        )  # onnxruntime has no boolean Where
+        # onnxruntime has no boolean Where.
+        otherwise = self.op("And", self.op("Not", condition), no)
         return self.op("Or", self.op("And", condition, yes), otherwise)
 
     def finish(self, outputs: list[Value]) -> None:
@@ -211,7 +211,11 @@ class OnnxBuilder(Builder):
         names = dict(
             zip([*map(str, self._inputs), *self._outputs], [*inputs, *outputs], strict=True)
         )
-        files.write(self._model(names), self._constants(weights), path)
+        model = self._model(names)
+        ranges = env_of(self.partition.outputs[0].graph.owning_module).ranges
+        limits = {f"range of {size}": f"{low} to {high}" for size, (low, high) in ranges.items()}
+        helper.set_model_props(model, limits)
+        files.write(model, self._constants(weights), path)
 
 
 def _has_usable_tensors(node: fx.Node) -> str | None:

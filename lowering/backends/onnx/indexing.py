@@ -49,7 +49,7 @@ def _indexes_by_position(node: fx.Node) -> str | None:
 
 def _select(b: OnnxBuilder, x: str, shape: Shape, idx: Any) -> tuple[str, Shape]:
     """`x[idx]` and its shape: slices and single positions first, then the index tensors."""
-    env = env_of(b.node.graph.owning_module)  # type: ignore[arg-type]
+    env = env_of(b.node.graph.owning_module)
     given = idx if isinstance(idx, tuple) else (idx,)
     typed = tuple(Shaped(e.shape, e.dtype) if isinstance(e, Value) else e for e in given)
     values = iter(entry for entry in given if isinstance(entry, Value))

@@ -1,4 +1,4 @@
-"""Elementwise ops. ONNX does not promote, so operands are cast to the dtype that torch computes in."""
+"""Elementwise ops. ONNX does not promote, so operands are cast to the dtype that torch uses."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import dtype_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, is_float32
+from lowering.backends.onnx.builder import OnnxBuilder, Value, carrier, converter, is_float32
 from passes import analysis
 
 _FLOATS = (torch.float32, torch.float64)
@@ -154,7 +154,7 @@ def _sign(b: OnnxBuilder, x: str, c: Any) -> str:
 
 @_formula(ops.nan_to_num, requires=[dtype_in(*_FLOATS)])
 def _nan_to_num(b: OnnxBuilder, x: str, c: Any, nan: Any, posinf: Any, neginf: Any) -> str:
-    largest = torch.finfo(b.result.dtype).max
+    largest = torch.finfo(carrier(b.result.dtype)).max
     result = b.op("Where", b.op("IsNaN", x), c(nan or 0), x)
     for sign, value in ((1, posinf), (-1, neginf)):
         found = b.op("Equal", x, c(sign * math.inf))
@@ -209,7 +209,7 @@ def _integer_division(b: OnnxBuilder, x: str, divisor: Any) -> tuple[str, str, s
     else:
         is_zero = b.cast(b.op("Equal", y, b.cast(0, dtype)), torch.int64)
         negates = b.op("Equal", y, b.cast(-1, dtype))
-        one = b.op("Gather", b.literal([1], dtype), is_zero)
+        one = b.op("Gather", b.literal([1], carrier(dtype)), is_zero)
         safe = b.op("Where", negates, one, b.op("Mul", y, one))
         quotient = b.op("Where", negates, b.op("Neg", x), b.op("Div", x, safe))
     return quotient, b.op("Sub", x, b.op("Mul", quotient, y)), y
@@ -247,7 +247,7 @@ def _divide(b: OnnxBuilder, *, input: Any, other: Any) -> str:
     )
 
 
-_COMPARISONS = {
+_COMPARISONS: dict[Any, str] = {
     ops.eq: "Equal",
     ops.ne: "Equal",
     ops.lt: "Less",
@@ -265,7 +265,7 @@ def _compare(b: OnnxBuilder, *, input: Any, other: Any) -> str:
         return operand if isinstance(operand, int | float) else 0
 
     dtype = _working(torch.result_type(like(input), like(other)))
-    result = b.op(_COMPARISONS[b.node.target], b.cast(input, dtype), b.cast(other, dtype))  # type: ignore[index]
+    result = b.op(_COMPARISONS[analysis.op_of(b.node)], b.cast(input, dtype), b.cast(other, dtype))
     return b.op("Not", result) if b.node.target is ops.ne else result
 
 

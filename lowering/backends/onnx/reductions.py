@@ -1,4 +1,4 @@
-"""Reductions, scans and orderings. Those that compare lose a NaN in onnxruntime, and get it back."""
+"""Reductions, scans and orderings. Where onnxruntime would drop a NaN, it is put back."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _max_dim(b: OnnxBuilder, *, input: Value, dim: int, keepdim: bool) -> list[s
     ops.topk, ops.sort, requires=[has_dims, dtype_in(torch.float32, torch.int32, torch.int64)]
 )
 def _topk(b: OnnxBuilder, *, input: Value, dim: int, **options: Any) -> list[str]:
-    largest = options.get("largest", options.get("descending"))
+    largest = bool(options.get("largest", options.get("descending")))
     if options.get("first"):
         return _first_extreme(b, input, largest, dim, keepdim=True)
     keys: str = input

@@ -70,7 +70,10 @@ class Session:
     def _explained(self, kind: type[Any], what: str, error: Exception) -> Any:
         """ONNX nodes are named `/node/Kind_n`, which leads back to the user's line."""
         named = (word for word in str(error).split("/") if word in self._sources)
-        hint = 'check for an index out of range or a division by zero; backend="reference" gives the error that PyTorch would'
+        hint = (
+            "check for an index out of range or a division by zero; "
+            'backend="reference" gives the error that PyTorch would'
+        )
         return kind(f"onnxruntime {what}: {error}", self._sources.get(next(named, "")), hint)
 
 

@@ -5,26 +5,28 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
-from acc import acc_ops
+from acc import acc_ops, metadata
 from lowering import Backend, Builder, Partition, Weight, Weights
 from lowering.kit import Program
+from passes import analysis
 
 
 class ReferenceBuilder(Builder):
-    """Copies the partition into a graph of its own, whose first inputs are the weights."""
+    """Copies the partition into a graph of its own, whose first input is the list of weights."""
 
     def __init__(self, partition: Partition) -> None:
         super().__init__(partition)
         self.graph = fx.Graph()
-        self._constants = fx.Proxy(self.graph.placeholder("constants"))
+        self._constants: Any = fx.Proxy(self.graph.placeholder("constants"))
         self._weights: list[Weight] = []
 
     def input(self, node: fx.Node) -> fx.Proxy:
         return self.proxy(self.graph.placeholder(f"_{node.name}"))
 
-    def constant(self, weight: Weight) -> fx.Proxy:
+    def constant(self, weight: Weight) -> Any:
         self._weights.append(weight)
         return self._constants[len(self._weights) - 1]
 
@@ -33,11 +35,25 @@ class ReferenceBuilder(Builder):
         return fx.Proxy(node, self._constants.tracer)
 
     def finish(self, outputs: list[Any]) -> None:
-        self.graph.output(_nodes(outputs))
+        results = list(_nodes(outputs))
+        for index, node in enumerate(self.partition.outputs):
+            if metadata.is_tensor(node) and "aliases" not in node.meta and analysis.escapes(node):
+                order = analysis.memory_order(node)
+                results[index] = self.graph.call_function(_in_order, (results[index], order))
+        self.graph.output(results)
         self._module = fx.GraphModule({}, self.graph)
 
     def load(self, weights: Weights) -> Program:
         return functools.partial(self._module.forward, [weights[each] for each in self._weights])
+
+
+def _in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """The passes drop copies that only change the layout, and the caller may rely on eager's."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return tensor
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return acc_ops.laid_out(input=tensor, order=order)
 
 
 def _nodes(value: Any) -> Any:
@@ -49,5 +65,5 @@ backend = Backend("reference", ReferenceBuilder, devices=None, sizes="any")
 
 @backend.converter(*(getattr(acc_ops, name) for name in acc_ops.__all__))
 def _call(builder: ReferenceBuilder, **kwargs: Any) -> fx.Proxy:
-    target: Any = builder.node.target
-    return builder.proxy(builder.graph.call_function(target, kwargs=_nodes(kwargs)))
+    op = analysis.op_of(builder.node)
+    return builder.proxy(builder.graph.call_function(op, kwargs=_nodes(kwargs)))
