@@ -25,6 +25,7 @@ Path = tuple[Any, ...]
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _ATOMS = (*SCALARS, Tensor, enum.Enum, types.ModuleType, torch.ScriptObject)
+_COMMON_ATOMS = frozenset({*SCALARS, Tensor, torch.nn.Parameter, slice})
 _SEQUENCES = (tuple, list, collections.deque)
 
 
@@ -38,6 +39,11 @@ _MAXLEN, _FACTORY = Field("maxlen"), Field("default_factory")
 
 def children(value: Any) -> dict[Any, Any] | None:
     """None for anything that is not a container."""
+    cls = type(value)
+    if cls in _COMMON_ATOMS:
+        return None
+    if cls is tuple or cls is list:
+        return dict(enumerate(value))
     if isinstance(value, _ATOMS) or callable(value):
         return None
     cls = value.__class__
@@ -84,6 +90,10 @@ def _base(cls: type) -> Any:
 
 def rebuild(cls: Any, parts: dict[Any, Any]) -> Any:
     """The container of class `cls` that has these children. No `__init__` runs."""
+    if cls is tuple or cls is list:
+        return cls(parts.values())
+    if cls is dict:
+        return dict(parts)
     if issubclass(cls, tuple):
         items = [part for key, part in parts.items() if not isinstance(key, Field)]
         in_c = cls is torch.Size or hasattr(cls, "n_sequence_fields")

@@ -15,12 +15,11 @@ from torch.utils import _device, _python_dispatch, _pytree
 no_torch_function = torch._C.DisableTorchFunction
 with_torch_function = torch._C._EnableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
+any_autocast = torch._C._is_any_autocast_enabled
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 
-# (owner, name) of the flags that make libraries skip their data-dependent shortcuts.
-COMPILING_FLAGS = [(torch.compiler, "_is_compiling_flag"), (torch.compiler, "_is_exporting_flag")]
 # (owner, name) of the calls into C++ that make up `torch.vmap`, which no mode sees.
 VMAP_PRIMITIVES = [
     (_vmap, name)

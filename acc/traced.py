@@ -52,8 +52,11 @@ class TracedModule(fx.GraphModule):
     def _guarded_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         convention = self.convention
         inputs, found = convention.enter(args, kwargs)
-        with autocast.switched(convention.autocast, on=False):  # the casts are nodes
-            outputs = self.run_graph(*inputs) if active.recording is None else replay(self, inputs)
+        if active.recording is None and not convention.autocast:
+            outputs = self.run_graph(*inputs)
+        else:
+            with autocast.switched(convention.autocast, on=False):  # the casts are nodes
+                outputs = replay(self, inputs) if active.recording else self.run_graph(*inputs)
         return outputs if convention.returns_result else convention.leave(outputs, found)
 
     def objects(self) -> dict[str, Any]:

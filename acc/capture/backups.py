@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,16 +48,36 @@ def rng_preserved() -> Iterator[None]:
         yield
 
 
+PYTHON_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+
+
 class PythonRng:
-    def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+    """The states of Python's and NumPy's global generators, and of those that a model keeps."""
+
+    def __init__(self, kept: Iterable[Any]) -> None:
+        accessors = map(_accessors, (random, np.random, *kept))
+        self._saved = [(get, put, get()) for get, put in accessors]
 
     def restore(self) -> bool:
-        """Returns whether either generator had moved."""
-        now = np.random.get_state()
-        same = now[2:] == self._numpy[2:] and np.array_equal(now[1], self._numpy[1])  # type: ignore[index]
-        moved = not same or random.getstate() != self._python
-        if moved:
-            random.setstate(self._python)
-            np.random.set_state(self._numpy)
-        return moved
+        """Returns whether any generator had moved."""
+        moved = [(put, old) for get, put, old in self._saved if not _same_state(get(), old)]
+        for put, old in moved:
+            put(old)
+        return bool(moved)
+
+
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if isinstance(generator, random.SystemRandom):
+        return lambda: None, lambda state: None
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return functools.partial(generator.get_state, legacy=False), generator.set_state
+
+
+def _same_state(a: Any, b: Any) -> bool:
+    if isinstance(a, dict):
+        return all(_same_state(part, b[key]) for key, part in a.items())
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)

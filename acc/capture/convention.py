@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from acc import structure
 from acc.capture import autocast
@@ -23,6 +23,7 @@ from acc.capture.results import Output, Template, fill_parts
 from acc.capture.state import Slot
 from acc.errors import GuardError, UsageError
 from acc.source import Source
+from acc.torch_private import any_autocast
 
 _Parameter = inspect.Parameter
 
@@ -73,6 +74,12 @@ def name_arguments(
     return named
 
 
+def first_places(tensors: list[Tensor]) -> tuple[int, ...]:
+    """Where each tensor first occurs: (0, 1, 0) for `f(x, y, x)`."""
+    first: dict[int, int] = {}
+    return tuple(first.setdefault(id(tensor), place) for place, tensor in enumerate(tensors))
+
+
 @dataclass
 class State:
     """A slot that `forward` writes."""
@@ -80,7 +87,7 @@ class State:
     slot: Slot
     before: Pattern | None  # None if the model does not read it
     after: Template
-    appended: bool
+    accumulates: bool  # `after` is added to the slot, which the model never reads
     written_at: Source
 
 
@@ -89,7 +96,7 @@ class Convention:
     """The graph's placeholders are the arguments in `inputs`, then the tensors of the state."""
 
     signature: inspect.Signature
-    patterns: dict[str, Pattern]  # of every argument, given or left to its default
+    patterns: dict[str, Pattern]  # of `inputs`, then of the arguments left to their defaults
     inputs: list[str]
     defined_at: Source
     autocast: autocast.Settings
@@ -99,12 +106,13 @@ class Convention:
     returns_result: bool = False  # the graph returns the result itself, not its leaves
     dtype_read_at: Source | None = None
     shapes_hint: str | None = None  # what to do about a size that whoever fixed it refuses
+    same_tensors: tuple[int, ...] | None = None  # see `first_places`; set if the model uses `is`
 
     def __post_init__(self) -> None:
         parameters = self.signature.parameters.values()
-        self._defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
-        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self._positional = positional if positional == list(self.patterns) else None
+        self._default_names = [p.name for p in parameters if p.default is not p.empty]
+        self._default_values = [p.default for p in parameters if p.default is not p.empty]
+        self._places: dict[Any, list[int]] = {}  # by the form of a call
 
     def copy(self) -> Convention:
         return replace(
@@ -120,35 +128,56 @@ class Convention:
 
     def enter(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Found]:
         """Check a call. Returns the values of the placeholders, and all that is inside them."""
-        if self._positional is not None and len(args) == len(self._positional) and not kwargs:
-            named = dict(zip(self._positional, args, strict=True))
-        else:
-            named = self._name(args, kwargs)
-        if autocast.settings() != self.autocast:
-            raise self._refusal(
-                "autocast", MismatchError("settings", self.autocast, autocast.settings())
-            )
-        found = Found()
+        form = (len(args), *kwargs) if kwargs else len(args)
+        places = self._places.get(form) or self._bind(form, len(args), list(kwargs))
+        if (self.autocast or any_autocast()) and autocast.settings() != self.autocast:
+            mismatch = MismatchError("settings", self.autocast, autocast.settings())
+            raise self._refusal("autocast", mismatch)
+        given = (*args, *kwargs.values(), *self._default_values)
+        values, found = [], Found()
         for name, pattern in self.patterns.items():
+            value = given[places[len(values)]]
+            values.append(value)
             try:
-                pattern.match(named[name], found)
+                pattern.match(value, found)
             except MismatchError as mismatch:
                 path = structure.describe_path((name, *mismatch.path))
                 raise self._refusal(f"argument {path}", mismatch) from None
-        given = len(found.tensors)
-        for state in self.state:
-            self._match_state(state, found)
-        return [named[name] for name in self.inputs] + found.tensors[given:], found
+        del values[len(self.inputs) :]
+        if self.same_tensors is not None:
+            self._match_identities(found.tensors)
+        if self.state:
+            count = len(found.tensors)
+            for state in self.state:
+                self._match_state(state, found)
+            values += found.tensors[count:]
+        return values, found
 
-    def _name(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        named = self._defaults | name_arguments(self.signature, args, kwargs)
+    def _bind(self, form: Any, count: int, keywords: list[str]) -> list[int]:
+        """Where each pattern's value is, among a call's arguments followed by the defaults.
+
+        Binding a signature takes longer than a small model does, so each form is bound once.
+        """
+        by_keyword = {name: count + index for index, name in enumerate(keywords)}
+        named = {name: count + len(keywords) + i for i, name in enumerate(self._default_names)}
+        named |= name_arguments(self.signature, range(count), by_keyword)
         traced, now = (
             [name for name in names if name not in self.signature.parameters]
             for names in (self.patterns, named)
         )
         if traced != now:
             raise self._refusal("the call", MismatchError("extra arguments", traced, now))
-        return named
+        places = self._places[form] = [named[name] for name in self.patterns]
+        return places
+
+    def _match_identities(self, tensors: list[Tensor]) -> None:
+        if (now := first_places(tensors)) != self.same_tensors:
+            raise GuardError(
+                "the model compares objects with `is`, and other arguments are the same tensor "
+                f"than when it was traced: they were numbered {self.same_tensors}, and now {now}",
+                self.defined_at,
+                "trace it again with a sample like this call",
+            )
 
     def _refusal(self, subject: str, mismatch: MismatchError) -> GuardError:
         hint = "call it as it was traced, or trace it again with a sample like this call"
@@ -185,8 +214,5 @@ class Convention:
             structure.assign(given[index], fill_parts(parts, outputs, given))
         for state in self.state:
             value = state.after.fill(outputs, given)
-            if state.appended:
-                state.slot.holder.extend(value)
-            else:
-                state.slot.set(value)
+            (state.slot.add if state.accumulates else state.slot.set)(value)
         return self.result.fill(outputs, given)

@@ -64,7 +64,8 @@ def record_opaque(
     before = list(structure.leaves((values, named)))
 
     call = watch.call = OpaqueCall(operands)
-    python_rng = PythonRng()  # the call draws afresh on every run, so its draws freeze nothing
+    # The call draws afresh on every run, so its draws freeze nothing.
+    python_rng = PythonRng(recorder.snapshot.generators)
     try:
         with recorder.activated(None):
             result = run(*values, **named)

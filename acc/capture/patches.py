@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from acc import torch_private
 from acc.capture import extensions, tracked
 from acc.capture.opaque import Call, record_opaque
-from acc.capture.reach import names_in
+from acc.capture.reach import is_users, names_in
+from acc.capture.shadows import SHADOWS
 from acc.registry import active
+from acc.source import user_frame
 
 LOCK = threading.RLock()  # one trace at a time
 
@@ -27,15 +31,14 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]
     """`functions` are those of the user's own that the model may run."""
     with contextlib.ExitStack() as stack:
 
-        def replace(owner: Any, name: str, value: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> None:
-            replace(owner, name, _intercepted(getattr(owner, name), handler))
+            original = getattr(owner, name)
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, _intercepted(original, handler))
 
-        for owner, name in torch_private.COMPILING_FLAGS:
-            replace(owner, name, True)
+        for name in ("is_compiling", "is_exporting"):
+            intercept(torch.compiler, name, _is_compiling)
+        intercept(np.random, "default_rng", _new_generator)
         intercept(nn.Module, "__call__", _call_module)
         intercept(nn.Module, "__setattr__", _set_attribute)
         intercept(torch.jit.ScriptFunction, "__call__", _call_script)
@@ -48,10 +51,10 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]
         for scope, name in _mapped_globals(functions):
             stack.callback(scope.__setitem__, name, scope[name])
             scope[name] = _intercepted(scope[name], _call_mapped_function)
-        for scope in _scopes(model, functions):
-            if "len" not in scope:
-                stack.callback(scope.pop, "len")
-                scope["len"] = _tracked_len
+        for scope, (name, shadow) in itertools.product(_scopes(model, functions), SHADOWS.items()):
+            if name not in scope:
+                stack.callback(scope.pop, name)
+                scope[name] = shadow
         yield
 
 
@@ -63,13 +66,6 @@ def _scopes(model: Any, functions: Iterable[FunctionType]) -> list[dict[str, Any
         name for name in names if name in sys.modules and not name.startswith(("torch.", "acc."))
     ]
     return [*(vars(sys.modules[name]) for name in theirs), *(f.__globals__ for f in functions)]
-
-
-def _tracked_len(value: Any) -> Any:
-    """The builtin must return a plain int, which would pin the size in `x.view(len(x), -1)`."""
-    if isinstance(value, torch.Tensor) and active.recording is not None and value.dim():
-        return value.shape[0]
-    return len(value)
 
 
 def _intercepted(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +87,24 @@ def _mapped_globals(functions: Iterable[FunctionType]) -> list[tuple[dict[str, A
         and ("call_function", value) in extensions.MAPPINGS
     }
     return list(found.values())
+
+
+def _is_compiling(recorder: Any, original: Any, args: Any, kwargs: Any) -> bool:
+    """Libraries then skip their data-dependent shortcuts. The user's code runs as in eager."""
+    caller = sys._getframe(2)
+    in_transformers = caller.f_globals.get("__name__", "").startswith("transformers.")
+    return in_transformers or not is_users(caller.f_code)
+
+
+def _new_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    generator = original(*args, **kwargs)
+    if all(seed is None for seed in (*args, *kwargs.values())) and is_users(user_frame().f_code):
+        raise recorder.watch.refuse(
+            "the model makes a NumPy generator with no seed, so one draw would be frozen into "
+            "the graph",
+            "use torch.rand, or put the module that draws in leaf_module_list",
+        )
+    return generator
 
 
 def _call_module(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:

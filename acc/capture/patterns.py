@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,14 @@ class MismatchError(Exception):
         self.path: structure.Path = ()
 
 
-@dataclass
 class Found:
     """The tensors and containers of a call, in the order of the patterns."""
 
-    tensors: list[Tensor] = field(default_factory=list)
-    containers: list[Any] = field(default_factory=list)
+    __slots__ = ("containers", "tensors")
+
+    def __init__(self, tensors: list[Tensor] | None = None) -> None:
+        self.tensors = [] if tensors is None else tensors
+        self.containers: list[Any] = []
 
 
 @dataclass
@@ -40,6 +42,7 @@ class TensorPattern:
     shape: tuple[int | None, ...] | None = None  # the sizes that are fixed, if any are
     strides: tuple[int, ...] | None = None
     dense_order: tuple[int, ...] | None = None  # for dynamic sizes: the dims, outermost first
+    attributes: dict[str, ValuePattern] | None = None  # Python's, if the sample had any
 
     @property
     def rank(self) -> int:
@@ -48,25 +51,31 @@ class TensorPattern:
     def match(self, value: Any, found: Found) -> None:
         if type(value) is not self.cls and _tensor_class(value) is not self.cls:
             raise MismatchError("type", self.cls.__name__, type(value).__name__)
-        if value.dtype != self.dtype:
+        if value.dtype is not self.dtype:
             raise MismatchError("dtype", self.dtype, value.dtype)
         if self.device is not None and value.device != self.device:
             raise MismatchError("device", self.device, value.device)
-        if value.layout != self.layout:
+        if value.layout is not self.layout:
             raise MismatchError("layout", self.layout, value.layout)
-        if value.dim() != self.rank:
-            raise MismatchError("rank", self.rank, f"{value.dim()}, with shape {list(value.shape)}")
-        if self.shape is not None and value.shape != self.shape:
-            if any(
-                fixed not in (None, n) for fixed, n in zip(self.shape, value.shape, strict=True)
-            ):
-                traced = ", ".join("any" if size is None else str(size) for size in self.shape)
-                raise MismatchError("shape", f"[{traced}]", list(value.shape))
+        if (shape := value.shape) != self.shape:
+            self._match_shape(shape)
         if self.strides is not None and value.stride() != self.strides:
             raise MismatchError("strides", self.strides, value.stride())
         if self.dense_order is not None and not value.permute(self.dense_order).is_contiguous():
             raise MismatchError("strides", f"dense in the order {self.dense_order}", value.stride())
+        if self.attributes is not None:
+            ContainerPattern(dict, dict(self.attributes), False).match(
+                attributes_of(value), Found()
+            )
         found.tensors.append(value)
+
+    def _match_shape(self, shape: torch.Size) -> None:
+        if len(shape) != len(self.sample_shape):
+            raise MismatchError("rank", self.rank, f"{len(shape)}, with shape {list(shape)}")
+        for fixed, size in zip(self.shape or (), shape, strict=False):
+            if fixed is not None and fixed != size:
+                traced = ", ".join("any" if n is None else str(n) for n in self.shape or ())
+                raise MismatchError("shape", f"[{traced}]", list(shape))
 
 
 @dataclass
@@ -110,11 +119,18 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
     if isinstance(value, Tensor):
         device = None if value.is_meta else value.device
         shape = tuple(value.shape)
-        return TensorPattern(value.dtype, device, shape, value.layout, _tensor_class(value))
+        pattern = TensorPattern(value.dtype, device, shape, value.layout, _tensor_class(value))
+        pattern.attributes = {k: ValuePattern(v) for k, v in attributes_of(value).items()} or None
+        return pattern
     if (parts := structure.children(value)) is None:
         return ValuePattern(copy.copy(value) if isinstance(value, np.ndarray | set) else value)
     patterns = {key: pattern_of(part, (*path, key)) for key, part in parts.items()}
     return ContainerPattern(value.__class__, patterns, ordered=isinstance(value, dict))
+
+
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """What the user has set on a tensor. Names with an underscore are torch's own marks."""
+    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
 
 
 def copy_pattern(pattern: Any) -> Any:

@@ -57,7 +57,7 @@ def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> 
         return _elements(recorder, args[0])
     elif name in _AS_TEXT:
         if not syntax.is_saying_something(user_frame()):
-            _pin_contents(recorder, args[0])
+            pin_contents(recorder, args[0])
     elif name in _AS_MEMORY:
         _check_export(recorder, name, args[0])
     elif name not in _SETTLED and not (qualified_op_name(func) or "").startswith("profiler."):
@@ -83,10 +83,10 @@ def _check_export(recorder: Recorder, name: str, tensor: Tensor) -> None:
             "use torch ops, or put the module in leaf_module_list",
         )
     if name in ("numpy", "__array__"):
-        _pin_contents(recorder, tensor)
+        pin_contents(recorder, tensor)
 
 
-def _pin_contents(recorder: Recorder, tensor: Tensor) -> None:
+def pin_contents(recorder: Recorder, tensor: Tensor) -> None:
     if tensor.is_meta:
         return
     with recorder.paused():

@@ -7,13 +7,15 @@ import functools
 import itertools
 import os
 import site
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
+_IS = dis.opmap["IS_OP"]
 _INSTALLED = tuple(
     os.path.join(path, "")
     for path in (
@@ -25,9 +27,17 @@ _INSTALLED = tuple(
 )
 
 
-def is_users(function: FunctionType) -> bool:
+def is_users(code: CodeType) -> bool:
     """False for installed libraries, whose globals are their own business."""
-    return not function.__code__.co_filename.startswith((*_INSTALLED, "<frozen", "<eval_with_key"))
+    return not code.co_filename.startswith((*_INSTALLED, "<frozen", "<eval_with_key"))
+
+
+def is_users_module(value: Any) -> bool:
+    if not isinstance(value, ModuleType):
+        return False
+    package = vars(value).get("__name__", "").partition(".")[0]
+    built_in = package != "__main__" and (package in sys.stdlib_module_names or package == "torch")
+    return not built_in and not (vars(value).get("__file__") or "").startswith(_INSTALLED)
 
 
 def code_within(code: CodeType) -> Iterator[CodeType]:
@@ -87,13 +97,45 @@ def contents_of(cell: Any) -> Any:
         return None
 
 
+@functools.lru_cache(maxsize=4096)
+def compares_identity(code: CodeType) -> bool:
+    """Whether it has `a is b`, where `b` is a variable: not None, an enum member or a class."""
+    if not any(_IS in inner.co_code[::2] for inner in code_within(code)):
+        return False
+    return any(
+        step.opcode == _IS and _loads_variable(before)
+        for inner in code_within(code)
+        for before, step in itertools.pairwise(dis.get_instructions(inner))
+    )
+
+
+def _loads_variable(step: dis.Instruction) -> bool:
+    return step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "BINARY_SUBSCR"))
+
+
 def only_appends_to(name: str, functions: Iterable[FunctionType]) -> bool:
     """Whether the functions use `name`, and do nothing with it but `name.append(...)`."""
-    followers = []
+    return {following[0].argval for _, following in _uses(name, functions)} == {"append"}
+
+
+def only_counts_with(name: str, functions: Iterable[FunctionType]) -> bool:
+    """Whether the functions do nothing with `name` but add a constant to it, with `+=`."""
+    uses = list(_uses(name, functions))
+    loads = [following for step, following in uses if not step.opname.startswith("STORE")]
+    return 0 < len(loads) == len(uses) - len(loads) and all(
+        amount.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        and any(step.argrepr == "+=" or step.opname == "INPLACE_ADD" for step in operation)
+        for amount, *operation in loads
+    )
+
+
+def _uses(
+    name: str, functions: Iterable[FunctionType]
+) -> Iterator[tuple[dis.Instruction, list[dis.Instruction]]]:
+    """Each instruction that mentions `name`, with the next two."""
     for code in (inner for function in functions for inner in code_within(function.__code__)):
-        if name in code.co_names or name in code.co_freevars:
+        if name in (*code.co_names, *code.co_freevars, *code.co_consts):
             steps = list(dis.get_instructions(code))
-            for step, following in itertools.pairwise(steps):
+            for index, step in enumerate(steps):
                 if step.argval == name and step.opname not in ("LOAD_CLOSURE", "MAKE_CELL"):
-                    followers.append(following.argval)
-    return set(followers) == {"append"}
+                    yield step, steps[index + 1 : index + 3]

@@ -14,17 +14,18 @@ from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
 from acc import acc_ops, metadata, structure
-from acc.capture import autocast, extensions, queries, spellings, tracked
+from acc.capture import autocast, extensions, queries, reach, spellings, syntax, tracked
 from acc.capture.backups import Backups
 from acc.capture.checks import Checks
 from acc.capture.generators import Generators
 from acc.capture.opaque import record_opaque
 from acc.capture.spellings import Spelling, Target
+from acc.capture.state import Snapshot
 from acc.capture.tape import Tape
 from acc.capture.watch import Watch
 from acc.registry import MODULE_MAPPERS, Op, Trait, active
 from acc.shape_impls import ShapeImpls, shape_impl
-from acc.source import Source
+from acc.source import Source, user_frame
 from acc.torch_private import (
     inside_vmap,
     no_torch_function,
@@ -36,6 +37,8 @@ _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _RESHAPES_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "transpose_", "swapdims_", "t_"})
 _CHANGES_GEOMETRY = _RESHAPES_IN_PLACE | {"swapaxes_", "as_strided_"}
+_MAY_DO_NOTHING = (acc_ops.contiguous, acc_ops.to_dtype, acc_ops.flatten)
+_NEEDS_STRIDES = frozenset({"view", "view_as"})  # these fail where their op, reshape, copies
 
 
 @dataclass(frozen=True)
@@ -53,11 +56,14 @@ class Options:
 
 class Recorder(TorchFunctionMode):
     def __init__(
-        self, tape: Tape, backups: Backups, generators: Generators, options: Options, on_meta: bool
+        self, tape: Tape, snapshot: Snapshot, backups: Backups, options: Options, arguments: Any
     ) -> None:
         super().__init__()
-        self.tape, self.options, self.on_meta = tape, options, on_meta
-        self.watch, self.generators = Watch(tape, backups), generators
+        self.tape, self.snapshot, self.options = tape, snapshot, options
+        self.on_meta = any(tensor.is_meta for tensor in structure.tensors_in(arguments))
+        self.watch = Watch(tape, backups)
+        reachable = (*snapshot.objects.values(), *structure.leaves(arguments))
+        self.generators = Generators(tape, reachable)
         self.dtype_read_at: Source | None = None
         self.outside_writes: set[fx.Node] = set()
         self.written_at: dict[Any, Source] = {}  # by attribute name
@@ -105,23 +111,29 @@ class Recorder(TorchFunctionMode):
             if result is NotImplemented:
                 result = self._record_as_written(func, name, args, kwargs)
         except Exception as error:
-            self._after_failure(error, (args, kwargs))
+            self._after_failure(name, error, (args, kwargs))
             raise
         finally:
             self.tape.called = outer
         return bool(result) if name == "__bool__" else result
 
-    def _after_failure(self, error: Exception, operands: Any) -> None:
-        """The model may catch the error and go another way, which holds for these sizes only."""
+    def _after_failure(self, name: str, error: Exception, operands: Any) -> None:
+        """The model may catch the error and go another way, so guard all that could cause it."""
         if isinstance(error, torch.linalg.LinAlgError):
-            self.watch.refusal = self.tape.refuse(
+            self.watch.refuse(
                 f"the model's path depends on whether this call fails ({error})",
                 "use the `_ex` form of the call, which returns a status",
             )
-        with self:
-            for tensor in structure.tensors_in(operands):
-                if self.tape.is_computed(tensor) and not tensor.is_nested:
-                    hash(tensor.shape)
+        for leaf in structure.leaves(operands):
+            if isinstance(leaf, tracked.Number):
+                leaf.pin()
+            elif isinstance(leaf, Tensor) and self.tape.is_computed(leaf) and not leaf.is_nested:
+                with self:
+                    hash(leaf.shape)
+                    if name in _NEEDS_STRIDES:
+                        hash(leaf.stride())
+                if not (leaf.is_floating_point() or leaf.is_complex()):  # it may be an index
+                    queries.pin_contents(self, leaf)
 
     def _normalize(self, func: Any, name: str, args: _Args, kwargs: _Kwargs) -> Any:
         spelling = spellings.lookup(func)
@@ -135,7 +147,7 @@ class Recorder(TorchFunctionMode):
                     return NotImplemented
                 if mapping := extensions.MAPPINGS.get(target):
                     return mapping.apply(args, kwargs)
-        if spelling is None:
+        if spelling is None or (name in _NEEDS_STRIDES and syntax.may_catch(user_frame())):
             return NotImplemented
         kwargs = {key: value for key, value in kwargs.items() if key != "_stacklevel"}
         destination = kwargs.pop("out", None)
@@ -195,7 +207,8 @@ class Recorder(TorchFunctionMode):
         kind, target = spellings.target_of(func)
         if spellings.descriptor_of(func) is not None:
             if func.__name__ == "__set__":
-                self.watch.before_write(args[0])
+                with self.paused():
+                    self.watch.before_write(args[0])
             accessor = setattr if func.__name__ == "__set__" else getattr
             args = (args[0], name, *args[1:])
             kind, target, func = "call_function", accessor, accessor
@@ -260,12 +273,22 @@ class Recorder(TorchFunctionMode):
             )
             return None
         operand = kwargs.get("input")
+        if op.function in _MAY_DO_NOTHING and reach.compares_identity(user_frame().f_code):
+            return operand if self._does_nothing(op, kwargs) else NotImplemented
         if op.function in (acc_ops.getitem, acc_ops.attribute) and not isinstance(operand, Tensor):
             return op.run(**kwargs)
         if op.function is acc_ops.size and isinstance(operand, nn.Parameter):
             with no_torch_function():
                 return NotImplemented if self.tape.is_computed(operand) else operand.shape
         return NotImplemented
+
+    def _does_nothing(self, op: Op, kwargs: _Kwargs) -> bool:
+        """Whether a call returns its operand, for code that can tell. The answer is guarded."""
+        if op.function is acc_ops.contiguous:
+            return bool(acc_ops.is_contiguous(**kwargs))
+        self.dtype_read_at = self.dtype_read_at or self.tape.source()
+        with self.paused():
+            return op.run(**tracked.plain(kwargs)) is kwargs["input"]
 
     def _record_under_autocast(self, op: Op, kwargs: _Kwargs) -> Any:
         with self.paused():
@@ -310,6 +333,7 @@ class Recorder(TorchFunctionMode):
         if not isinstance(result, Tensor) or not any(result is operand for operand in operands):
             return result
         twin = result.detach()
+        twin.__dict__ = result.__dict__
         self._twins |= {id(result), id(twin)}
         return twin
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence, Set, ValuesView
@@ -18,50 +19,63 @@ if TYPE_CHECKING:
     from acc.capture.tape import Tape
 
 
-class Template:
+class Template(abc.ABC):
+    @abc.abstractmethod
     def fill(self, outputs: Sequence[Any], given: Sequence[Any] = ()) -> Any:
         """`given` are the containers among the call's own arguments."""
-        match self:
-            case Output(index):
-                return outputs[index]
-            case Given(index):
-                return given[index]
-            case Build(cls, parts):
-                return structure.rebuild(cls, fill_parts(parts, outputs, given))
-            case Literal(value):
-                return copy.copy(value) if isinstance(value, np.ndarray | set) else value
-        raise AssertionError(self)
 
     def is_plain(self) -> bool:
         """Whether an fx output node can spell it."""
-        if isinstance(self, Build):
-            simple_keys = all(type(key) in (int, str) for key in self.parts)
-            plain_parts = all(part.is_plain() for part in self.parts.values())
-            return self.cls in (tuple, list, dict) and simple_keys and plain_parts
-        if isinstance(self, Literal):
-            return type(self.value) in structure.SCALARS
-        return isinstance(self, Output)
+        return False
 
 
 @dataclass(frozen=True)
 class Output(Template):
     index: int
 
+    def fill(self, outputs: Sequence[Any], given: Sequence[Any] = ()) -> Any:
+        return outputs[self.index]
+
+    def is_plain(self) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class Given(Template):
     index: int
+
+    def fill(self, outputs: Sequence[Any], given: Sequence[Any] = ()) -> Any:
+        return given[self.index]
 
 
 @dataclass(frozen=True)
 class Literal(Template):
     value: Any
 
+    def fill(self, outputs: Sequence[Any], given: Sequence[Any] = ()) -> Any:
+        return copy.copy(self.value) if isinstance(self.value, np.ndarray | set) else self.value
+
+    def is_plain(self) -> bool:
+        return type(self.value) in structure.SCALARS
+
 
 @dataclass(frozen=True)
 class Build(Template):
     cls: type
     parts: dict[Any, Template]
+
+    def fill(self, outputs: Sequence[Any], given: Sequence[Any] = ()) -> Any:
+        return structure.rebuild(self.cls, fill_parts(self.parts, outputs, given))
+
+    def is_plain(self) -> bool:
+        simple_keys = all(type(key) in (int, str) for key in self.parts)
+        plain_parts = all(part.is_plain() for part in self.parts.values())
+        return self.cls in (tuple, list, dict) and simple_keys and plain_parts
+
+
+def build_object(template: Template, parts: Sequence[Any]) -> Any:
+    """The target of a node that makes an argument for an opaque call."""
+    return template.fill(parts)
 
 
 def fill_parts(

@@ -15,9 +15,8 @@ from acc import metadata, structure
 from acc.capture import autocast, patches, reach, rewriter, tracked
 from acc.capture.attributes import Attributes
 from acc.capture.backups import Backups
-from acc.capture.convention import Convention, name_arguments, signature_of
-from acc.capture.generators import Generators
-from acc.capture.patterns import ContainerPattern, Pattern, ValuePattern, pattern_of
+from acc.capture.convention import Convention, first_places, name_arguments, signature_of
+from acc.capture.patterns import ContainerPattern, Pattern, ValuePattern, attributes_of, pattern_of
 from acc.capture.recorder import Options, Recorder
 from acc.capture.replay import replay
 from acc.capture.results import Given, Literal, Template, template_of
@@ -44,13 +43,13 @@ class Run:
         self.tape = Tape(Attributes(model), normalized=options.normalize)
         self.outputs: list[fx.Node] = []
         self.input_origins: list[Origin] = []  # of the tensors in the arguments
+        self._tensors: list[tuple[Tensor, Tensor]] = []  # each with its stand-in
         self._given: list[tuple[Any, dict[Any, Any], ContainerPattern]] = []
 
         signature = signature_of(model, options.concrete)
         named = name_arguments(signature, args, kwargs)
-        on_meta = any(tensor.is_meta for tensor in structure.tensors_in(named))
-        generators = Generators(self.tape, (*snapshot.objects.values(), *structure.leaves(named)))
-        self.recorder = Recorder(self.tape, backups, generators, options, on_meta)
+        self.recorder = Recorder(self.tape, snapshot, backups, options, named)
+        generators = self.recorder.generators
         self.convention = self._take_arguments(signature, named)
         values = list(named.items())  # split again as in the sample, since hooks can tell
         try:
@@ -85,14 +84,21 @@ class Run:
         named |= concrete
         patterns |= {name: ValuePattern(value) for name, value in concrete.items()}
         tape.fixed_source = None
-        return Convention(signature, patterns, inputs, defined_at, autocast.settings())
+        convention = Convention(signature, patterns, inputs, defined_at, autocast.settings())
+        if self.snapshot.compares_identity and len(self._tensors) > 1:
+            convention.same_tensors = first_places([tensor for tensor, _ in self._tensors])
+        return convention
 
     def _stand_in(self, value: Any, pattern: Pattern, origin: Origin) -> Any:
         """A copy of an argument that shares only its tensors' memory, which is backed up."""
         if isinstance(value, Tensor):
-            alias = value.data
-            self.tape.bind_tensor(alias, origin, made_here=False)
             self.input_origins.append(origin)
+            earlier = (alias for tensor, alias in self._tensors if tensor is value)
+            if (alias := next(earlier, None) if self.snapshot.compares_identity else None) is None:
+                alias = value.data
+                vars(alias).update(attributes_of(value))
+                self.tape.bind_tensor(alias, origin, made_here=False)
+            self._tensors.append((value, alias))
             return alias
         if not isinstance(pattern, ContainerPattern):
             return value

@@ -46,11 +46,8 @@ def capture(
 def undone(model: Any, written: Iterable[Tensor]) -> Iterator[None]:
     """Run a model that has been captured, or a form of it, and leave no trace of the call."""
     with patches.LOCK:
-        snapshot, backups, python_rng = (
-            Snapshot(model, lambda module: False),
-            Backups(),
-            PythonRng(),
-        )
+        snapshot, backups = Snapshot(model, lambda module: False), Backups()
+        python_rng = PythonRng(snapshot.generators)
         for tensor in written:
             backups.save(tensor)
         try:
@@ -82,7 +79,7 @@ class _Session:
         """One run. It leaves tensors and generators as they were, and Python state changed."""
         snapshot = snapshot or self.snapshot
         for _ in range(2):  # a module that the first attempt imports may draw numbers, once
-            backups, python_rng = Backups(), PythonRng()
+            backups, python_rng = Backups(), PythonRng(snapshot.generators)
             try:
                 with rng_preserved():
                     run = Run(*self._call, snapshot, backups)
@@ -106,27 +103,25 @@ class _Session:
         carried = [change for change in changes if _feeds_the_graph(change, run)]
         others = [change for change in changes if change not in carried]
         nodes = list(run.outputs)
-        templates = {
-            id(c): run.template(c.new[len(c.old) :] if c.appended else c.new, nodes)
-            for c in changes
-        }
+        templates = {id(change): run.template(change.stored, nodes) for change in changes}
         for change in carried:
             change.slot.set(change.old)
         settled = not others or self._settles(run, carried)
 
         stored = nodes[len(run.outputs) :]
         varies = any(node in run.tape.from_inputs or node in run.tape.from_sizes for node in stored)
-        is_cache = not all(isinstance(c.new, structure.SCALARS) or c.appended for c in others)
-        if settled and is_cache and not varies and not carried:
+        is_cache = not all(isinstance(c.new, structure.SCALARS) or c.accumulates for c in others)
+        counts = any(change.accumulates for change in changes)
+        if settled and is_cache and not (varies or carried or counts):
             return  # the graph computes it afresh, so the model has no need of it
         run.outputs = nodes
         for change in changes:
-            guarded = change in carried or not (settled or change.appended)
+            guarded = change in carried or not (settled or change.accumulates)
             before = pattern_of(change.old, (change.slot.name,)) if guarded else None
             if before is not None:
                 _make_inputs(run, change, before)
             after, at = templates[id(change)], run.written_at(change)
-            run.convention.state.append(State(change.slot, before, after, change.appended, at))
+            run.convention.state.append(State(change.slot, before, after, change.accumulates, at))
 
     def _settles(self, first: Run, carried: list[Change]) -> bool:
         left = self._take_snapshot()
@@ -135,7 +130,7 @@ class _Session:
             guarded = {change.slot.name for change in carried}
             steady = all(
                 c.in_leaf
-                or c.appended
+                or c.accumulates
                 or c.slot.name in guarded
                 or settle.same_values(c.old, c.new)
                 for c in left.changes()
@@ -155,8 +150,8 @@ class _Session:
 
 def _feeds_the_graph(change: Change, run: Run) -> bool:
     """Whether the graph read a tensor that the slot held, and so must read the next one."""
-    read = (run.tape.origin_of(tensor) for tensor in structure.tensors_in(change.old))
-    return not change.appended and any(isinstance(n, fx.Node) and n.users for n in read)
+    read = (run.tape.constant_of(tensor) for tensor in structure.tensors_in(change.old))
+    return not change.accumulates and any(isinstance(n, fx.Node) and n.users for n in read)
 
 
 def _make_inputs(run: Run, change: Change, before: Any) -> None:
@@ -173,7 +168,7 @@ def _make_inputs(run: Run, change: Change, before: Any) -> None:
         run.input_origins.append(node)
         if isinstance(tensor, nn.Parameter):
             pattern.shape = pattern.sample_shape  # a parameter's sizes are not tracked
-        if isinstance(constant := tape.origin_of(tensor), fx.Node):
+        if isinstance(constant := tape.constant_of(tensor), fx.Node):
             constant.replace_all_uses_with(node)
             run.outputs = [node if output is constant else output for output in run.outputs]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -110,5 +111,5 @@ def same_values(a: Any, b: Any) -> bool:
         return torch.allclose(a, b, equal_nan=True)
     parts, others = structure.children(a), structure.children(b)
     if parts is None or others is None:
-        return a.__class__ is b.__class__ and bool(torch.as_tensor(a == b).all())
+        return a.__class__ is b.__class__ and bool(np.all(a == b))
     return parts.keys() == others.keys() and all(same_values(parts[k], others[k]) for k in parts)

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from acc import structure
 from acc.capture import reach
+from acc.capture.backups import PYTHON_GENERATORS
 
 _MAX_DEPTH = 6  # of containers and objects below a module or a global
 _WHOLE = (list, collections.deque, set)
+_ALL = None  # the key of the one entry that is the whole of a list, a set or an array
 _USUALLY_EMPTY = (collections.OrderedDict, set)
 _SKIPPED = frozenset({*structure.SCALARS, Tensor, nn.Parameter})
 
@@ -44,7 +48,9 @@ class Slot:
 
     def set(self, value: Any) -> None:
         holder = self.holder
-        if isinstance(holder, _WHOLE):
+        if isinstance(holder, np.ndarray):
+            holder[...] = value
+        elif isinstance(holder, _WHOLE):
             holder.clear()
             (holder.update if isinstance(holder, set) else holder.extend)(value)
         elif value is not MISSING:
@@ -54,10 +60,16 @@ class Slot:
         elif self.get() is not MISSING:
             delattr(holder, self.key)
 
+    def add(self, value: Any) -> None:
+        if isinstance(self.holder, list):
+            self.holder.extend(value)
+        else:
+            self.set(self.get() + value)
+
     def __reduce__(self) -> Any:
         """A copy has state of its own, and is not tied to the model or its globals."""
         value = self.get()
-        if isinstance(self.holder, _WHOLE):
+        if self.key is _ALL:
             return Slot, (self.holder, self.key, self.name)
         return Slot, ({} if value is MISSING else {0: value}, 0, self.name)
 
@@ -68,11 +80,12 @@ def _setter(holder: Any) -> Callable[[str, Any], None]:
 
 
 def _read(holder: Any) -> Any:
-    """A holder's entries. The whole of a list or set is one entry, with the key None."""
     if isinstance(holder, dict):
         return holder
     if isinstance(holder, _WHOLE):
-        return {None: tuple(holder)}
+        return {_ALL: tuple(holder)}
+    if isinstance(holder, np.ndarray):
+        return {_ALL: holder.copy()}
     if isinstance(holder, type):
         return vars(holder)
     if isinstance(holder, types.CellType):
@@ -85,8 +98,15 @@ class Change:
     slot: Slot
     old: Any
     new: Any
-    appended: bool = False  # a list that the model appends to and never reads
+    accumulates: bool = False  # a list or a count that the model adds to and never reads
     in_leaf: bool = False  # a leaf module runs on each call, and keeps its own state
+
+    @property
+    def stored(self) -> Any:
+        """What a call puts in the slot, or adds to it."""
+        if not self.accumulates:
+            return self.new
+        return self.new - self.old if isinstance(self.new, int) else self.new[len(self.old) :]
 
 
 class Snapshot:
@@ -95,6 +115,8 @@ class Snapshot:
     def __init__(self, model: Callable[..., Any], is_leaf: Callable[[nn.Module], bool]) -> None:
         self.functions: dict[types.FunctionType, None] = {}  # the user's own, that may run
         self.objects: dict[int, Any] = {}
+        self.generators: list[Any] = []  # Python's and NumPy's
+        self.compares_identity = False  # whether the model's code has an `a is b`
         self._is_leaf = is_leaf
         self._copies: list[tuple[Any, dict[Any, Any], structure.Path, bool]] = []
         self._global_names: dict[int, set[str]] = {}
@@ -114,10 +136,16 @@ class Snapshot:
             self._copy(value, path, depth, in_leaf)
         elif isinstance(value, type):
             self._visit_class(value, in_leaf)
+        elif isinstance(value, np.ndarray):
+            if value.flags.writeable and not isinstance(value, np.memmap):
+                self._copies.append((value, _read(value), path, in_leaf))
+        elif isinstance(value, PYTHON_GENERATORS):
+            self.generators.append(value)
         elif functions := list(reach.functions_behind(value)):
             for function in functions:
                 self._visit_function(function, in_leaf)
-            self._enqueue({"__self__": getattr(value, "__self__", None)}, path, depth, in_leaf)
+            bound = {name: getattr(value, name, None) for name in ("__self__", "args", "keywords")}
+            self._enqueue(bound, (*path, _ATTRIBUTES), depth, in_leaf)
         elif _may_hold_model_state(type(value)):
             self._visit_class(type(value), in_leaf)
             holder = getattr(value, "__dict__", value)
@@ -136,26 +164,49 @@ class Snapshot:
         entries = ("forward", "__call__") if issubclass(cls, nn.Module) else tuple(vars(cls))
         if not _may_hold_model_state(cls):
             return
-        own = [f for f in reach.methods_run_by(cls, entries) if reach.is_users(f)]
+        methods = reach.methods_run_by(cls, entries)
+        self.compares_identity |= issubclass(cls, nn.Module) and any(
+            reach.compares_identity(method.__code__)
+            for method in methods
+            if _is_model_code(method.__module__)
+        )
+        own = [method for method in methods if reach.is_users(method.__code__)]
         if own and not any(holder is cls for holder, *_ in self._copies):
             self._copy(cls, (cls.__name__, _ATTRIBUTES), 0, in_leaf)
         for function in own:
             self._visit_function(function, in_leaf)
 
     def _visit_function(self, function: types.FunctionType, in_leaf: bool) -> None:
-        if function in self.functions or not reach.is_users(function):
+        code = function.__code__
+        if function in self.functions or not reach.is_users(code):
             return
         self.functions[function] = None
-        scope, names = function.__globals__, reach.names_in(function.__code__)
-        if id(scope) not in self._global_names:
-            self._copies.append((scope, dict(scope), (), False))
-        self._global_names.setdefault(id(scope), set()).update(names)
-        self._enqueue({name: scope[name] for name in names if name in scope}, (), 0, in_leaf)
-        self._enqueue({"a default argument": function.__defaults__}, (), 0, in_leaf)
-        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-        for name, cell in cells:
+        self.compares_identity |= reach.compares_identity(code)
+        names, cells = reach.names_in(code), function.__closure__ or ()
+        self._visit_scope(function.__globals__, names, (), in_leaf)
+        imported = {name: sys.modules[name] for name in names if name in sys.modules}
+        held = dict(zip(code.co_freevars, map(reach.contents_of, cells), strict=True))
+        defaults = {"a default argument": (function.__defaults__, function.__kwdefaults__)}
+        self._follow(imported | held | defaults, names, (), in_leaf)
+        self._copy(vars(function), (function.__name__, _ATTRIBUTES), 0, in_leaf)
+        for name, cell in zip(code.co_freevars, cells, strict=True):
             self._copies.append((cell, _read(cell), (name,), in_leaf))
-            self._enqueue({name: reach.contents_of(cell)}, (), 0, in_leaf)
+
+    def _visit_scope(
+        self, scope: dict[str, Any], names: Set[str], path: structure.Path, in_leaf: bool
+    ) -> None:
+        """The globals that a function names, in its own Python module or in one it imports."""
+        if id(scope) not in self._global_names:
+            self._copies.append((scope, dict(scope), path, False))
+        seen = self._global_names.setdefault(id(scope), set())
+        new = {name: scope[name] for name in sorted(names - seen) if name in scope}
+        seen |= names
+        self._follow(new, names, path, in_leaf)
+
+    def _follow(self, values: Any, names: Set[str], path: structure.Path, in_leaf: bool) -> None:
+        self._enqueue(values, path, 0, in_leaf)
+        for module in filter(reach.is_users_module, values.values()):
+            self._visit_scope(vars(module), names, (module.__name__, _ATTRIBUTES), in_leaf)
 
     def _copy(self, holder: Any, path: structure.Path, depth: int, in_leaf: bool) -> None:
         entries = dict(_read(holder)) if holder or not isinstance(holder, dict) else {}
@@ -164,7 +215,7 @@ class Snapshot:
         if entries:
             whole = isinstance(holder, _WHOLE)
             self._enqueue(
-                dict(enumerate(entries[None])) if whole else entries, path, depth, in_leaf
+                dict(enumerate(entries[_ALL])) if whole else entries, path, depth, in_leaf
             )
 
     def _enqueue(self, entries: Any, path: structure.Path, depth: int, in_leaf: bool) -> None:
@@ -185,20 +236,22 @@ class Snapshot:
                 continue
             for key in self._global_names.get(id(holder)) or before | dict(after):
                 old, new = before.get(key, MISSING), after.get(key, MISSING)
-                whole = isinstance(holder, _WHOLE)
-                if old is new or (whole and _same_items(old, new)) or key == "__slotnames__":
+                if old is new or key == "__slotnames__":
+                    continue
+                whole = isinstance(holder, (*_WHOLE, np.ndarray))
+                if whole and _same_items(old, new):
                     continue
                 is_cell = isinstance(holder, types.CellType)
                 name = structure.describe_path(path if whole or is_cell else _extend(path, key))
-                appended = whole and self._only_grew(holder, old, new, name)
-                found[id(holder), key] = Change(
-                    Slot(holder, key, name), old, new, appended, in_leaf
-                )
+                slot = Slot(holder, key, name)
+                found[id(holder), key] = Change(slot, old, new, self._only_grew(slot, old), in_leaf)
         return list(found.values())
 
-    def _only_grew(self, holder: Any, old: Any, new: Any, name: str) -> bool:
-        grew = isinstance(holder, list) and _same_items(old, new[: len(old)])
-        return grew and reach.only_appends_to(name.rpartition(".")[2], self.functions)
+    def _only_grew(self, slot: Slot, old: Any) -> bool:
+        name, new = slot.name.rpartition(".")[2], slot.get()
+        if isinstance(slot.holder, list):
+            return _same_items(old, new[: len(old)]) and reach.only_appends_to(name, self.functions)
+        return type(old) is type(new) is int and reach.only_counts_with(name, self.functions)
 
     def restore(self) -> None:
         for change in self.changes():
@@ -214,12 +267,18 @@ def _extend(path: structure.Path, key: Any) -> structure.Path:
     return (*path, key)
 
 
-def _same_items(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+def _same_items(a: Any, b: Any) -> bool:
+    if isinstance(a, np.ndarray):
+        return bool(a.tobytes() == b.tobytes())
     return len(a) == len(b) and all(x is y for x, y in zip(a, b, strict=True))
 
 
 def _may_hold_model_state(cls: type) -> bool:
     """False for loggers, locks and the like, and for what torch and numpy define."""
-    package = (cls.__module__ or "").partition(".")[0]
+    return cls in (types.SimpleNamespace, argparse.Namespace) or _is_model_code(cls.__module__)
+
+
+def _is_model_code(module_name: str | None) -> bool:
+    package = (module_name or "").partition(".")[0]
     foreign = package in sys.stdlib_module_names or package in ("torch", "numpy")
-    return cls is types.SimpleNamespace or not foreign or package == "__main__"
+    return not foreign or package == "__main__"

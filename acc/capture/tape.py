@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from acc import acc_ops, metadata, structure
 from acc.capture import tracked
 from acc.capture.attributes import Attributes
-from acc.capture.results import Template, template_of
+from acc.capture.results import build_object, template_of
 from acc.errors import TraceError
 from acc.registry import Trait
 from acc.source import Source
@@ -62,6 +62,7 @@ class Tape:
         self.last_tuple: tuple[Any, fx.Node] | None = None
         self.strangers: list[tuple[weakref.ref[Tensor], Source]] = []
         self._origins: dict[int, tuple[Callable[[], Any], Origin]] = {}
+        self._adopted: dict[int, tuple[Callable[[], Any], Origin]] = {}
         self._memory: dict[int, tuple[weakref.ref[Any], Memory]] = {}
         self._guards_on_use: dict[fx.Node, Callable[[], None]] = {}
         self._pinned: set[fx.Node] = set()
@@ -218,6 +219,11 @@ class Tape:
         known = self._origins.get(id(value))
         return known[1] if known and known[0]() is value else None
 
+    def constant_of(self, tensor: Tensor) -> Origin | None:
+        """What stood for a tensor of the model's before any write to it."""
+        known = self._adopted.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else None
+
     def is_computed(self, tensor: Tensor) -> bool:
         """Whether a tensor is an input or a result, as opposed to a constant."""
         origin = self.origin_of(tensor)
@@ -253,7 +259,7 @@ class Tape:
         template = template_of(value, self, nodes) if structure.children(value) else None
         if not nodes:
             return self.add("get_attr", self.attributes.use(value))
-        return self.add("call_function", Template.fill, (self._constant(template), nodes))
+        return self.add("call_function", build_object, (self._constant(template), nodes))
 
     def _constant(self, value: Any) -> fx.Node:
         node = self.add("get_attr", self.attributes.use(value))
@@ -283,6 +289,7 @@ class Tape:
                 same = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
                 origin = self._constant(same)
             self.bind_tensor(tensor, origin, made_here=False)
+            self._adopted[id(tensor)] = self._origins[id(tensor)]
         return origin
 
 

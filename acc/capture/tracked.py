@@ -264,6 +264,7 @@ def _noting_order(name: str) -> Callable[..., Any]:
 for _name in ("__iter__", "__reversed__", "keys", "values", "items", "popitem", "copy"):
     setattr(WatchedDict, _name, _noting_order(_name))
 register_as_dict(WatchedDict)
+DISGUISED = (Number, Size, Parts, WatchedDict)  # their `__class__` is the one that eager has
 
 
 def plain(value: Any) -> Any:

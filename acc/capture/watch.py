@@ -19,6 +19,8 @@ from acc.capture.tape import Tape
 from acc.errors import TraceError
 from acc.torch_private import DispatchMode, no_torch_function, written_operands
 
+_MAKE_A_LEAF = "put the module in leaf_module_list, and pass it every tensor that it reads"
+
 
 @dataclass
 class OpaqueCall:
@@ -71,14 +73,16 @@ class Watch(DispatchMode):
                 tape.bind_tensor(result, tape.argument(known[0]))
                 return
         if known or torch.Tag.nondeterministic_seeded in func.tags:
-            self._refuse(f"{func} was called where the tracer cannot record it (from C++?)")
+            raise self.refuse(f"{func} was called where the tracer cannot record it (from C++?)")
 
     def _check_hidden_operands(self, call: OpaqueCall, operands: list[Tensor]) -> None:
         for tensor in operands:
             if self.tape.is_computed(tensor) and not metadata.shares_memory(tensor, call.operands):
-                self._refuse("this call reads a computed tensor that is not among its arguments")
+                raise self.refuse(
+                    "this call reads a computed tensor that is not among its arguments"
+                )
 
-    def _refuse(self, what: str) -> None:
-        hint = "put the module in leaf_module_list, and pass it every tensor that it reads"
+    def refuse(self, what: str, hint: str = _MAKE_A_LEAF) -> TraceError:
+        """An error that ends the trace even if the model catches it."""
         self.refusal = self.tape.refuse(what, hint)
-        raise self.refusal
+        return self.refusal

@@ -1,6 +1,7 @@
 """Ordinary model code that tracers and compilers get wrong. See hazard_harness.py."""
 
 from tests.support.hazard_harness import cases_in
-from tests.support.hazards import capturing, optimizing
+from tests.support.hazards import aliasing, capturing, decisions, optimizing, state
 
-CASES = [each for module in (capturing, optimizing) for each in cases_in(module)]
+_THEMES = (capturing, optimizing, aliasing, state, decisions)
+CASES = [each for module in _THEMES for each in cases_in(module)]
