@@ -1,0 +1,185 @@
+"""Reading and replacing elements by index. Positions that come from data are checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc import acc_ops as ops
+from acc.acc_ops._arguments import is_basic_index
+from lowering.kit import argument_in
+from lowering.loops import expr, views
+from lowering.loops.arrays import Array, Computed, Index, Piece
+from lowering.loops.builder import LoopBuilder
+from lowering.loops.expr import Expr, apply, where
+from lowering.loops.ops.pointwise import choose
+from lowering.loops.ops.table import as_array, has_dims, lowers, result
+from passes import analysis
+from passes.shapes import Shaped, sizes
+from passes.shapes.inference import symbolic
+from passes.shapes.rules.indexing import slice_bounds, spelled_out
+from passes.shapes.rules.table import broadcast
+from passes.shapes.sizes import Shape, Size
+
+_COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+
+
+def positions(b: LoopBuilder, index: Array, size: Size, *, wraps: bool = False) -> Array:
+    """`index` as positions in a dim. The call fails if one is outside it, and none of these is."""
+    index = views.cast(index, expr.INDEX)
+    least = -size if wraps else 0
+    problem = f"an index is out of range for a dim of size {size}"
+    b.check(index.shape, lambda i: (index[i] < least) | (index[i] >= size), problem)
+
+    def position(i: Index) -> Expr:
+        return expr.clamped(
+            where(index[i] < 0, index[i] + size, index[i]) if wraps else index[i], size
+        )
+
+    return Computed(index.shape, expr.INDEX, position)
+
+
+def _entries(node: fx.Node) -> tuple[Any, ...]:
+    idx = node.kwargs["idx"]
+    return idx if isinstance(idx, tuple) else (idx,)
+
+
+def _indexes_by_position(node: fx.Node) -> str | None:
+    for entry in _entries(node):
+        is_tensor = isinstance(entry, fx.Node)
+        if analysis.dtype_of(entry) == torch.bool or not (is_tensor or is_basic_index(entry)):
+            return "its index has a mask"
+    return None
+
+
+def _selector(b: LoopBuilder, shape: Shape, idx: Any) -> Callable[[Array], Array]:
+    """The function `array -> array[idx]`, for arrays of this shape."""
+    given = idx if isinstance(idx, tuple) else (idx,)
+    tensors = iter(entry for entry in given if isinstance(entry, Array))
+    typed = tuple(Shaped(e.shape, e.dtype) if isinstance(e, Array) else e for e in given)
+    kept: list[Size] = []  # the sizes that slices and new dims give
+    sources: list[Any] = []  # for each dim: (number in `kept`, start, step), positions or a size
+    places = set()  # where, among the kept dims, index tensors stand
+    for entry in spelled_out(typed, len(shape)):
+        if entry is None:
+            kept.append(1)
+            continue
+        size = shape[len(sources)]
+        if isinstance(entry, slice):
+            start, length, step = slice_bounds(b.env, entry, size)
+            sources.append((len(kept), start, step))
+            kept.append(length)
+        elif isinstance(entry, Shaped):
+            sources.append(positions(b, next(tensors), size, wraps=True))
+            places |= {len(kept)} if entry.rank else set()
+        else:
+            sources.append(where(expr.const(entry) < 0, entry + size, expr.const(entry)))
+            if (is_negative := b.env.decide("lt", entry, 0)) is not None:
+                sources[-1] = expr.const(entry + size if is_negative else entry)
+    common = tuple(broadcast(b.env, *(s.shape for s in sources if isinstance(s, Array))))
+    at = places.pop() if len(places) == 1 else 0  # index tensors that are apart go first
+
+    def source(index: Index) -> list[Expr]:
+        picked, own = index[at : at + len(common)], (*index[:at], *index[at + len(common) :])
+        return [
+            s[views.spread(picked, common, s.shape)]
+            if isinstance(s, Array)
+            else (s if isinstance(s, Expr) else own[s[0]] * s[2] + s[1])
+            for s in sources
+        ]
+
+    return lambda array: views.indexed(array, (*kept[:at], *common, *kept[at:]), source)
+
+
+@lowers(ops.getitem, requires=[_indexes_by_position])
+def _getitem(b: LoopBuilder, *, input: Array, idx: Any) -> Array:
+    return _selector(b, input.shape, idx)(input)
+
+
+def _fills_a_mask(node: Any) -> bool:
+    value = node.kwargs["value"]
+    is_single = analysis.dtype_of(value) is None or not symbolic(value).rank
+    return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool] and is_single
+
+
+@lowers(ops.setitem, requires=[lambda n: None if _fills_a_mask(n) else _indexes_by_position(n)])
+def _setitem(b: LoopBuilder, *, input: Array, idx: Any, value: Any) -> Array:
+    entries = idx if isinstance(idx, tuple) else (idx,)
+    if _fills_a_mask(b.node):
+        mask = views.reshaped(entries[0], (*entries[0].shape, *[1] * input.rank)[: input.rank])
+        return choose(b, condition=mask, input=value, other=input)
+    select, source = _selector(b, input.shape, idx), as_array(value, input.dtype)
+    shape = select(input).shape
+    source = views.reshaped(source, source.shape[max(source.rank - len(shape), 0) :])
+    may_collide = any(isinstance(entry, Array) for entry in entries)
+    return views.updated(input, Piece(select, views.broadcast(source, shape), may_collide))
+
+
+@lowers(ops.embedding)
+def _embedding(b: LoopBuilder, *, input: Array, weight: Array) -> Array:
+    rows = positions(b, input, weight.shape[0])
+    return views.indexed(weight, b.result.shape, lambda i: (rows[i[:-1]], i[-1]))
+
+
+def _along(b: LoopBuilder, input: Array, dim: int, index: Array) -> Callable[[Array], Array]:
+    """The function `array -> array.index_select(dim, index)`."""
+    rows = positions(b, views.reshaped(index, [sizes.product(index.shape)]), input.shape[dim])
+    return lambda array: views.mapped(array, dim, rows.shape[0], lambda i: rows[(i,)])
+
+
+@lowers(ops.index_select, requires=[has_dims])
+def _index_select(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Array:
+    return _along(b, input, dim, index)(input)
+
+
+def _has_equal_ranks(node: fx.Node) -> str | None:
+    ranks = {symbolic(n).rank for n in node.all_input_nodes if analysis.dtype_of(n)}
+    return None if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
+
+
+@lowers(ops.index_copy, ops.index_add, requires=[has_dims, argument_in("alpha", 1)])
+def _index_update(
+    b: LoopBuilder, *, input: Array, dim: int, index: Array, source: Array, **_: Any
+) -> Array:
+    select = _along(b, input, dim, index)
+    combine = "add" if b.node.target is ops.index_add else None
+    return views.updated(
+        input, Piece(select, views.reshaped(source, select(input).shape), True, combine)
+    )
+
+
+def _gatherer(b: LoopBuilder, input: Array, dim: int, index: Array) -> Callable[[Array], Array]:
+    chosen, dim = positions(b, index, input.shape[dim]), dim % input.rank
+    return lambda array: views.indexed(array, index.shape, lambda i: views.put(i, dim, chosen[i]))
+
+
+@lowers(ops.gather, requires=[_has_equal_ranks])
+def _gather(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Array:
+    return _gatherer(b, input, dim, index)(input)
+
+
+@lowers(
+    ops.scatter,
+    ops.scatter_reduce,
+    requires=[
+        _has_equal_ranks,
+        argument_in("reduce", *_COMBINERS),
+        argument_in("include_self", True),
+    ],
+)
+def _scatter(
+    b: LoopBuilder, *, input: Array, dim: int, index: Array, src: Any, reduce: str = "", **_: Any
+) -> Array:
+    source = as_array(src, input.dtype)
+    source = views.indexed(source, index.shape, lambda i, rank=source.rank: i[:rank])  # type: ignore[misc]
+    target = _gatherer(b, input, dim, index)
+    return views.updated(input, Piece(target, source, True, _COMBINERS.get(reduce)))
+
+
+@lowers(ops.one_hot)
+def _one_hot(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
+    classes = positions(b, input, b.result.shape[-1])
+    return result(b, lambda i: apply("eq", classes[i[:-1]], i[-1]))

@@ -1,0 +1,276 @@
+"""Ops that rearrange elements, and ops that make them from numbers."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc import acc_ops as ops
+from lowering.loops import expr, views
+from lowering.loops.arrays import Array, Index
+from lowering.loops.builder import LoopBuilder
+from lowering.loops.expr import Expr, apply, where
+from lowering.loops.ops.table import has_dims, is_floating, lowers, result
+from passes import analysis
+from passes.shapes import sizes
+from passes.shapes.inference import symbolic
+from passes.shapes.sizes import Size
+
+
+@lowers(ops.clone, ops.contiguous, ops.detach, ops.laid_out)
+def _identity(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
+    return input  # layouts are the schedule's choice, and each output gets memory of its own
+
+
+def _stays_on_its_device(node: Any) -> str | None:
+    devices = {getattr(n.meta["tensor_meta"], "device", None) for n in (node, node.kwargs["input"])}
+    return None if len(devices) == 1 else "it moves a tensor to another device"
+
+
+@lowers(ops.to_dtype, requires=[_stays_on_its_device])
+def _to_dtype(b: LoopBuilder, *, input: Array, dtype: torch.dtype | None, **_: Any) -> Array:
+    return views.cast(input, dtype or input.dtype)
+
+
+@lowers(ops.reshape, ops.flatten, ops.unflatten, ops.squeeze, ops.unsqueeze)
+def _reshape(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
+    return views.reshaped(input, b.result.shape)
+
+
+@lowers(ops.permute)
+def _permute(b: LoopBuilder, *, input: Array, permutation: Sequence[int]) -> Array:
+    return views.permuted(input, permutation)
+
+
+@lowers(ops.expand)
+def _expand(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
+    return views.broadcast(input, b.result.shape)
+
+
+@lowers(ops.slice_tensor)
+def _slice(b: LoopBuilder, *, input: Array, dim: int, start: Size, **_: Any) -> Array:
+    shift = input.shape[dim] if b.sample(start) < 0 else 0
+    return views.narrowed(input, dim, start + shift, b.result.shape[dim])
+
+
+def _has_fixed_parts(node: fx.Node) -> str | None:
+    return None if isinstance(symbolic(node), tuple) else "the number of its parts is dynamic"
+
+
+@lowers(ops.split, ops.chunk, requires=[_has_fixed_parts])
+def _split(b: LoopBuilder, *, input: Array, dim: int, **_: Any) -> list[Array]:
+    lengths = [part.shape[dim] for part in symbolic(b.node)]
+    starts = [0, *itertools.accumulate(lengths)]
+    return [views.narrowed(input, dim, *span) for span in zip(starts, lengths, strict=False)]
+
+
+@lowers(ops.tuple_construct)
+def _tuple(b: LoopBuilder, *, tensors: Sequence[Array]) -> Sequence[Array]:
+    return tensors
+
+
+@lowers(ops.cat)
+def _cat(b: LoopBuilder, *, tensors: Sequence[Array], dim: int) -> Array:
+    shape, dtype = b.result.shape, b.result.dtype
+    assert dtype is not None
+    parts = [
+        views.indexed(part, views.put(shape, dim % len(shape), part.shape[dim]), lambda i: i)
+        for part in tensors
+        if 0 not in part.shape
+    ]
+    if not parts:
+        return views.filled(shape, 0, dtype)
+    return views.concatenated([views.cast(part, dtype) for part in parts], dim)
+
+
+@lowers(ops.tile)
+def _tile(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
+    def source(index: Index) -> list[Expr]:
+        own = index[len(index) - input.rank :]
+        return [i % size for i, size in zip(own, input.shape, strict=True)]
+
+    return views.indexed(input, b.result.shape, source)
+
+
+def _repeats_evenly(node: fx.Node) -> str | None:
+    return "its repeats are a tensor" if analysis.dtype_of(node.kwargs["repeats"]) else None
+
+
+@lowers(ops.repeat_interleave, requires=[_repeats_evenly])
+def _repeat_interleave(b: LoopBuilder, *, input: Array, repeats: Size, dim: Any, **_: Any) -> Array:
+    if dim is None or not input.rank:
+        input, dim = views.reshaped(input, [sizes.product(input.shape)]), 0
+    return views.mapped(input, dim, b.result.shape[dim], lambda i: i // repeats)
+
+
+@lowers(ops.flip)
+def _flip(b: LoopBuilder, *, input: Array, dims: Sequence[int]) -> Array:
+    for dim in dims if input.rank else ():
+        size = input.shape[dim]
+        input = views.mapped(input, dim, size, lambda i, last=size - 1: -i + last)  # type: ignore[misc]
+    return input
+
+
+@lowers(ops.roll)
+def _roll(b: LoopBuilder, *, input: Array, shifts: Sequence[Size], dims: Sequence[int]) -> Array:
+    if 0 in input.shape or not input.rank:
+        return input
+    rolled = input if dims else views.reshaped(input, [sizes.product(input.shape)])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = rolled.shape[dim]
+        start = -shift - sizes.floor_div(-shift, size) * size
+        whole = views.mapped(rolled, dim, 2 * size, lambda i, size=size: i % size)  # type: ignore[misc]
+        rolled = views.narrowed(whole, dim, start, size)
+    return views.reshaped(rolled, input.shape)
+
+
+def _pads_outward(node: Any) -> str | None:
+    crops = any(isinstance(cells, int) and cells < 0 for cells in node.kwargs["pad"])
+    return "it crops and pads at once" if crops and node.kwargs["mode"] == "circular" else None
+
+
+@lowers(ops.pad, requires=[_pads_outward])
+def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value: Any) -> Array:
+    pairs = [(pad[at], pad[at + 1]) for at in reversed(range(0, len(pad), 2))]
+    margins = [(0, 0)] * (input.rank - len(pairs)) + pairs
+    if mode == "constant" and all(b.env.decide("ge", cells, 0) for cells in pad):
+        return views.padded(input, margins, value or 0)
+
+    def padded(index: Index) -> Expr:
+        inside, source = expr.const(True, torch.bool), []
+        for i, size, (before, _) in zip(index, input.shape, margins, strict=True):
+            at = i - before
+            if mode == "constant":
+                inside = inside & (at >= 0) & (at < size)
+            elif mode == "circular":
+                at = (at + size) % size
+            elif mode == "reflect" and expr.clamped(at, size) is not at:
+                at = -apply("abs", -apply("abs", at) + (size - 1)) + (size - 1)
+            source.append(expr.clamped(at, size))
+        return where(inside, input[source], value or 0)
+
+    return result(b, padded)
+
+
+@lowers(ops.tril, ops.triu)
+def _triangle(b: LoopBuilder, *, input: Array, diagonal: Size) -> Array:
+    sign = 1 if b.node.target is ops.tril else -1
+    return result(b, lambda i: where((i[-1] - i[-2] - diagonal) * sign <= 0, input[i], 0))
+
+
+@lowers(ops.windows, requires=[has_dims])
+def _windows(b: LoopBuilder, *, input: Array, dimension: int, step: Size, **_: Any) -> Array:
+    dim = dimension % input.rank
+    return views.indexed(
+        input, b.result.shape, lambda i: views.put(i[:-1], dim, i[dim] * step + i[-1])
+    )
+
+
+@lowers(ops.diagonal)
+def _diagonal(b: LoopBuilder, *, input: Array, offset: Size, dim1: int, dim2: int) -> Array:
+    starts = {
+        dim1 % input.rank: b.env.maximum(-offset, 0),
+        dim2 % input.rank: b.env.maximum(offset, 0),
+    }
+
+    def source(index: Index) -> list[Expr]:
+        others = iter(index)
+        return [index[-1] + starts[d] if d in starts else next(others) for d in range(input.rank)]
+
+    return views.indexed(input, b.result.shape, source)
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """How a window slides along one dim."""
+
+    size: Size
+    kernel: Size
+    stride: Size
+    padding: Size
+    dilation: Size = 1
+
+    @property
+    def places(self) -> Size:
+        reach = self.dilation * (self.kernel - 1) + 1
+        return sizes.floor_div(self.size + 2 * self.padding - reach, self.stride) + 1
+
+    def cell(self, place: Expr, tap: Expr) -> Expr:
+        return place * self.stride + tap * self.dilation - self.padding
+
+
+def cell_or(array: Array, lead: Index, cells: Sequence[Expr], outside: float) -> Expr:
+    """`array[*lead, *cells]`, or `outside` where the cells are not in it."""
+    inside, source = expr.const(True, torch.bool), list(lead)
+    for cell, size in zip(cells, array.shape[len(lead) :], strict=True):
+        inside = inside & (cell >= 0) & (cell < size)
+        source.append(expr.clamped(cell, size))
+    return where(inside, array[source], outside)
+
+
+@lowers(ops.im2col)
+def _im2col(
+    b: LoopBuilder, *, input: Array, kernel_size: Any, dilation: Any, padding: Any, stride: Any
+) -> Array:
+    y, x = map(Axis, input.shape[-2:], kernel_size, stride, padding, dilation)
+
+    def patch(index: Index) -> Expr:
+        channel, i, j = views.unraveled(index[-2], (input.shape[-3], *kernel_size))
+        row, column = views.unraveled(index[-1], (y.places, x.places))
+        return cell_or(input, (*index[:-2], channel), [y.cell(row, i), x.cell(column, j)], 0)
+
+    return result(b, patch)
+
+
+@lowers(ops.full, ops.full_like)
+def _full(b: LoopBuilder, *, fill_value: Any, **_: Any) -> Array:
+    dtype: Any = b.result.dtype
+    return views.filled(b.result.shape, fill_value, dtype)
+
+
+def _holds_few_numbers(node: fx.Node) -> str | None:
+    if any(map(analysis.dtype_of, node.all_input_nodes)):
+        return "its data holds tensors"
+    return None if sizes.product(symbolic(node).shape) <= 64 else "it lists over 64 numbers"
+
+
+@lowers(ops.tensor, requires=[_holds_few_numbers])
+def _tensor(b: LoopBuilder, *, data: Any, **_: Any) -> Array:
+    dtype: Any = b.result.dtype
+
+    def pick(items: Any, index: Index) -> Expr:
+        if not index:
+            return expr.const(items, dtype)
+        chosen = pick(items[0], index[1:])
+        for position, item in enumerate(items[1:], 1):
+            chosen = where(apply("eq", index[0], position), pick(item, index[1:]), chosen)
+        return chosen
+
+    return result(b, lambda index: pick(data, index))
+
+
+@lowers(ops.arange)
+def _arange(b: LoopBuilder, *, start: Any, step: Any, **_: Any) -> Array:
+    kind = torch.float32 if isinstance(start, float) or isinstance(step, float) else expr.INDEX
+    return result(b, lambda i: i[0].to(kind) * step + start)
+
+
+@lowers(ops.linspace, requires=[is_floating, lambda n: _has_no_tensor_operand(n)])
+def _linspace(b: LoopBuilder, *, start: Any, end: Any, steps: Size, **_: Any) -> Array:
+    first, last = (expr.const(x, torch.float32) for x in (start, end))
+    step = (last - first) / b.env.maximum(steps - 1, 1)
+
+    def point(index: Index) -> Expr:
+        up, down = index[0].to(torch.float32), (-index[0] + (steps - 1)).to(torch.float32)
+        return where(up <= down, first + step * up, last - step * down)
+
+    return result(b, point)
+
+
+def _has_no_tensor_operand(node: fx.Node) -> str | None:
+    return "its ends are tensors" if any(map(analysis.dtype_of, node.all_input_nodes)) else None

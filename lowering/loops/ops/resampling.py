@@ -1,0 +1,189 @@
+"""Pooling and interpolation, with torch's choice of cells."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc import acc_ops as ops
+from lowering.kit import argument_in
+from lowering.loops import expr
+from lowering.loops.arrays import Array, Index
+from lowering.loops.builder import LoopBuilder
+from lowering.loops.expr import Expr, apply, where
+from lowering.loops.ops.movement import Axis, cell_or
+from lowering.loops.ops.pointwise import maximum, minimum
+from lowering.loops.ops.table import is_floating, is_never_empty, lowers, result, widened
+from passes.shapes import sizes
+from passes.shapes.sizes import Size
+
+FLOAT = torch.float32
+POOLS = [is_floating, is_never_empty("input")]
+
+
+@lowers(
+    *(ops.max_pool1d, ops.max_pool2d, ops.max_pool3d),
+    *(ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d),
+    requires=POOLS,
+)
+def pool(
+    b: LoopBuilder, *, input: Array, kernel_size: Any, stride: Any, padding: Any, **options: Any
+) -> Array:
+    rank, is_max = len(kernel_size), "dilation" in options
+    dilation = options.get("dilation", (1,) * rank)
+    axes = list(map(Axis, input.shape[-rank:], kernel_size, stride, padding, dilation))
+
+    def pooled(index: Index) -> Expr:
+        def cell(taps: Index) -> Expr:
+            cells = list(map(Axis.cell, axes, index[-rank:], taps))
+            value = cell_or(input, index[:-rank], cells, -math.inf if is_max else 0)
+            return value.to(widened(input.dtype))
+
+        total = expr.reduce("maximum" if is_max else "add", kernel_size, cell)
+        if is_max:
+            return total
+        count = expr.const(1)
+        for axis, place in zip(axes, index[-rank:], strict=True):
+            margin = axis.padding if options["count_include_pad"] else 0
+            start = axis.cell(place, expr.const(0))
+            count *= minimum(start + axis.kernel, axis.size + margin) - maximum(start, -margin)
+        return total / (options["divisor_override"] or count.to(total.dtype))
+
+    return result(b, pooled)
+
+
+@lowers(
+    *(ops.adaptive_avg_pool1d, ops.adaptive_avg_pool2d, ops.adaptive_avg_pool3d),
+    ops.adaptive_max_pool2d,
+    requires=POOLS,
+)
+def adaptive_pool(b: LoopBuilder, *, input: Array, output_size: Sequence[Size]) -> Array:
+    rank, is_max = len(output_size), b.node.target is ops.adaptive_max_pool2d
+    axes = list(zip(input.shape[-rank:], output_size, strict=True))
+    if 0 in output_size:
+        return result(b, lambda _: expr.const(0))
+    even = [expr.exactly(size, places) for size, places in axes]
+    widest = [
+        e or sizes.floor_div(n, places) + 2 for e, (n, places) in zip(even, axes, strict=True)
+    ]
+
+    def pooled(index: Index) -> Expr:
+        spans = [
+            (i * width, expr.const(width))
+            if width
+            else (start := i * size // places, (i * size + (size + places - 1)) // places - start)
+            for i, width, (size, places) in zip(index[-rank:], even, axes, strict=True)
+        ]
+
+        def cell(taps: Index) -> Expr:
+            inside, at = expr.const(True, torch.bool), list(index[:-rank])
+            for tap, (start, length), (size, _) in zip(taps, spans, axes, strict=True):
+                inside &= tap < length
+                at.append(expr.clamped(start + tap, size))
+            return where(inside, input[at].to(widened(input.dtype)), -math.inf if is_max else 0)
+
+        total = expr.reduce("maximum" if is_max else "add", widest, cell)
+        count = functools.reduce(operator.mul, (length for _, length in spans))
+        return total if is_max else total / count.to(total.dtype)
+
+    return result(b, pooled)
+
+
+Taps = list[tuple[Expr, Expr | None]]  # each cell that an output blends, and its weight
+
+
+def _taps(mode: str, i: Expr, size: Size, places: Size, factor: Any, align_corners: bool) -> Taps:
+    if sizes.same(size, places) and (mode != "bicubic" or not factor):
+        return [(i, None)]
+    if mode == "nearest" and (whole := expr.exactly(places, size)) in (2, 4, 8):
+        if factor in (None, whole):
+            return [(i // whole, None)]
+    if align_corners:
+        scale = expr.const(size - 1, FLOAT) / maximum(expr.const(places - 1, FLOAT), 1)
+    else:
+        scale = expr.const(1 / factor, FLOAT) if factor else expr.const(size, FLOAT) / places
+    at = i.to(FLOAT)
+    if mode.startswith("nearest"):
+        cell = (at if mode == "nearest" else at + 0.5) * scale
+        return [(expr.clamped(cell.to(expr.INDEX), size), None)]
+    source = at * scale if align_corners else (at + 0.5) * scale - 0.5
+    source = source if mode == "bicubic" else maximum(source, 0)
+    below = minimum(apply("floor", source), expr.const(size - 1, FLOAT))
+    cell, t = below.to(expr.INDEX), minimum(source - below, 1)
+    if mode == "bicubic":
+        weights = {
+            -1: _cubic_far(t + 1),
+            0: _cubic_near(t),
+            1: _cubic_near(1 - t),
+            2: _cubic_far(2 - t),
+        }
+    else:
+        weights = {0: 1 - t, 1: t}
+    return [(expr.clamped(cell + step, size), weight) for step, weight in weights.items()]
+
+
+# Keys' cubic convolution, with a = -0.75, at distances up to 1 and from 1 to 2.
+def _cubic_near(x: Expr) -> Expr:
+    return (x * 1.25 - 2.25) * x * x + 1
+
+
+def _cubic_far(x: Expr) -> Expr:
+    return ((x * -0.75 + 3.75) * x - 6) * x + 3
+
+
+def _has_fixed_factors(node: Any) -> str | None:
+    factors = node.kwargs["scale_factor"]
+    given = factors if isinstance(factors, tuple | list) else [factors]
+    return (
+        "its scale is computed at run time" if any(isinstance(f, fx.Node) for f in given) else None
+    )
+
+
+_MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area")
+
+
+@lowers(
+    ops.interpolate,
+    requires=[
+        *POOLS,
+        argument_in("antialias", False),
+        argument_in("mode", *_MODES),
+        _has_fixed_factors,
+    ],
+)
+def _interpolate(
+    b: LoopBuilder,
+    *,
+    input: Array,
+    scale_factor: Any,
+    mode: str,
+    align_corners: Any,
+    **options: Any,
+) -> Array:
+    places = b.result.shape[2:]
+    if mode == "area":
+        return adaptive_pool(b, input=input, output_size=places)
+    factors = None if options["recompute_scale_factor"] else scale_factor
+    factors = factors if isinstance(factors, tuple | list) else [factors] * len(places)
+    axes = list(zip(input.shape[2:], places, factors, strict=True))
+
+    def blended(index: Index) -> Expr:
+        taps = [
+            _taps(mode, i, *axis, bool(align_corners))
+            for i, axis in zip(index[2:], axes, strict=True)
+        ]
+        terms = []
+        for corner in itertools.product(*taps):
+            value = input[(*index[:2], *(cell for cell, _ in corner))].to(widened(input.dtype))
+            weights = [weight for _, weight in corner if weight is not None]
+            terms.append(value * functools.reduce(operator.mul, weights) if weights else value)
+        return functools.reduce(operator.add, terms)
+
+    return result(b, blended)

@@ -1,0 +1,106 @@
+"""The table of lowerings, and what they all need: operands as expressions, and common checks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc.registry import Function
+from lowering.kit import Backend, Check
+from lowering.loops import expr, views
+from lowering.loops.arrays import Array, Computed, Index
+from lowering.loops.builder import LoopBuilder
+from lowering.loops.expr import Expr
+from passes import analysis
+from passes.builder import env_of
+from passes.shapes.inference import symbolic
+from passes.shapes.sizes import Shape
+
+_TABLE: list[tuple[tuple[Any, ...], Callable[..., Any], tuple[Check, ...]]] = []
+
+
+def lowers(*ops: Any, requires: Iterable[Check] = ()) -> Callable[[Function], Function]:
+    def register(lower: Function) -> Function:
+        _TABLE.append((ops, lower, tuple(requires)))
+        return lower
+
+    return register
+
+
+def add_converters(backend: Backend) -> None:
+    """A converter that the backend registers afterwards takes the place of the one from here."""
+    for ops, lower, requires in _TABLE:
+        backend.converter(*ops, requires=requires)(labelled(lower))
+
+
+def labelled(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a converter, so that profiles and generated code can name the node of its array."""
+
+    @functools.wraps(convert)
+    def label(builder: LoopBuilder, **kwargs: Any) -> Any:
+        result = convert(builder, **kwargs)
+        for array in result if isinstance(result, tuple | list) else [result]:
+            array.nodes = array.nodes or (builder.node.name,)
+        return result
+
+    return label
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that arithmetic is done in."""
+    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def element(operand: Any, index: Index, shape: Shape, dtype: torch.dtype) -> Expr:
+    """An array broadcast to `shape`, or a number, at `index`."""
+    if isinstance(operand, Array):
+        return operand[views.spread(index, shape, operand.shape)].to(dtype)
+    return expr.const(operand, dtype)
+
+
+def as_array(operand: Any, dtype: torch.dtype) -> Array:
+    return (
+        views.cast(operand, dtype)
+        if isinstance(operand, Array)
+        else views.filled((), operand, dtype)
+    )
+
+
+def result(b: LoopBuilder, value: Callable[[Index], Expr], *, is_stored: bool = False) -> Array:
+    """The array of the node being converted."""
+    shape, dtype = b.result.shape, b.result.dtype
+    assert dtype is not None
+    return Computed(shape, dtype, lambda index: value(index).to(dtype), is_stored)
+
+
+def has_dims(node: fx.Node) -> str | None:
+    return None if symbolic(node.kwargs["input"]).rank else "its input has no dims"  # type: ignore[arg-type]
+
+
+def is_floating(node: fx.Node) -> str | None:
+    dtypes = (t.dtype for t in analysis.tensors_of(symbolic(node)))
+    return next((f"it gives {t}" for t in dtypes if t and not t.is_floating_point), None)
+
+
+def is_never_empty(*names: str) -> Check:
+    def check(node: fx.Node) -> str | None:
+        env = env_of(node.graph.owning_module)  # type: ignore[arg-type]
+        for name in names:
+            tensors = analysis.tensors_of(fx.map_arg(node.kwargs.get(name), symbolic))
+            if any(env.decide("gt", size, 0) is False for t in tensors for size in t.shape):
+                return f"its {name} is empty"
+        return None
+
+    return check
+
+
+def is_number(*names: str) -> Check:
+    def check(node: fx.Node) -> str | None:
+        computed = (name for name in names if isinstance(node.kwargs.get(name), fx.Node))
+        return next((f"its {name} is computed at run time" for name in computed), None)
+
+    return check
