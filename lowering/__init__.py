@@ -1,20 +1,76 @@
-"""Lowering acc graphs to backends, and the kit that backends are made with."""
+"""Lowering acc graphs to backends, and the kit that backends are made with.
 
-from lowering.api import lower
-from lowering.kit import Backend, Builder, Partition, argument_in, dtype_in, is_weight, rank_in
-from lowering.runtime import LoweredModule
-from lowering.weights import Weight, Weights
+Each name is imported on first use, so that `acc --help` does not wait for torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lowering.api import load, lower
+    from lowering.artifact.records import Record
+    from lowering.debug.comparison import assert_agrees, compare
+    from lowering.debug.minimizer import minimize
+    from lowering.debug.page import write_report
+    from lowering.debug.profiler import profile
+    from lowering.kit import (
+        Backend,
+        Builder,
+        KernelTime,
+        Partition,
+        argument_in,
+        dtype_in,
+        is_weight,
+        rank_in,
+    )
+    from lowering.runtime import LoweredModule
+    from lowering.weights import Weight, Weights
 
 __all__ = [
     "Backend",
     "Builder",
+    "KernelTime",
     "LoweredModule",
     "Partition",
+    "Record",
     "Weight",
     "Weights",
     "argument_in",
+    "assert_agrees",
+    "compare",
     "dtype_in",
     "is_weight",
+    "load",
     "lower",
+    "minimize",
+    "profile",
     "rank_in",
+    "write_report",
 ]
+
+_HOMES = {
+    "api": "load lower",
+    "artifact.records": "Record",
+    "debug.comparison": "assert_agrees compare",
+    "debug.minimizer": "minimize",
+    "debug.page": "write_report",
+    "debug.profiler": "profile",
+    "kit": "Backend Builder KernelTime Partition argument_in dtype_in is_weight rank_in",
+    "runtime": "LoweredModule",
+    "weights": "Weight Weights",
+}
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

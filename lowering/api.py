@@ -1,32 +1,28 @@
-"""`lower`: from a model to a faster module that is called in the same way."""
+"""`lower` and `load`: from a model, or a file, to a faster module that is called in the same way."""
 
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import Tensor, nn
 
-from acc import acc_tracer, metadata, structure
+from acc import acc_tracer, structure
 from acc.capture.recorder import Options
-from acc.errors import BuildError, UnsupportedOpError, UsageError
+from acc.errors import UsageError
 from acc.registry import OPS
 from acc.source import Source
-from lowering import partition
 from lowering import verify as verification
-from lowering.discovery import find_backend
+from lowering.artifact import archive
+from lowering.build import build, choose_backend, progress
 from lowering.kit import Backend
-from lowering.outputs import prepare_outputs
-from lowering.report import report_on
-from lowering.runtime import LoweredModule
-from lowering.stitch import Stitched
-from passes import PassManager, default_pipeline, rewrite_pass
-from passes.text import format_type
-
-_BACKEND_OF_DEVICE = {"cpu": "cpu"}
+from lowering.recipe import Recipe, Settings, dynamic_sizes
+from lowering.refit import state_keys
+from lowering.runtime import LoweredModule, rebuild
+from passes import PassManager
+from passes.cleanup import remove_exceptions
 
 
 def lower(
@@ -63,100 +59,82 @@ def lower(
         edit_passes: Called with the `PassManager` before it runs, to insert or remove passes.
     """
     model, args, kwargs = acc_tracer.prepare(model, sample_inputs, sample_kwargs)
-    chosen = _choose(backend, structure.tensors_in((args, kwargs)), precision)
-    if unknown := [op for op in leave_to_pytorch if op not in OPS]:
-        hint = "name ops as in acc.acc_ops, such as acc_ops.relu"
-        raise UsageError(
-            f"leave_to_pytorch has {unknown[0]!r}, which is not an acc op", Source.of_caller(), hint
-        )
-    options = Options(leaves=tuple(leaf_module_list), rewrite_all=True, flat_outputs=True)
-    graph, written = acc_tracer.record(model, args, kwargs, options)
-
-    refusal = partition.refusals(chosen, leave_to_pytorch)
-    graph.meta["accepts"] = lambda node: refusal(node) is None
-    manager = _pipeline(chosen, dynamic_shapes, keep_checks)
-    if edit_passes is not None:
-        edit_passes(manager)
-    manager.insert(prepare_outputs)
-    manager.run_in_place(graph)
-    del graph.meta["accepts"]
-
-    plan = partition.plan(graph, chosen, refusal, min_partition_size)
-    if plan.reasons and not fallback:
-        raise _unsupported(plan, chosen)
-    for each in plan.partitions:
-        each.precision = precision
-    lowered = LoweredModule(
-        graph, Stitched(graph, plan, chosen), report_on(graph, plan, chosen.name)
+    if not isinstance(min_partition_size, int):
+        raise _refuse(f"min_partition_size is {min_partition_size!r}", "pass a number of ops")
+    if not (edit_passes is None or callable(edit_passes)):
+        raise _refuse(f"edit_passes is {edit_passes!r}", "pass a function of the PassManager")
+    left = _listed("leave_to_pytorch", leave_to_pytorch, "acc ops, such as acc_ops.relu", _is_op)
+    leaves = _listed("leaf_module_list", leaf_module_list, "classes", _is_class)
+    settings = Settings(
+        backend, precision, bool(fallback), bool(keep_checks), min_partition_size, left, edit_passes
     )
-    if manager.dump is not None:
-        Path(manager.dump, "report.txt").write_text(f"{lowered.report}\n", encoding="utf-8")
+    chosen = choose_backend(settings, _devices(model, structure.tensors_in((args, kwargs))))
+
+    progress.info("tracing")
+    options = Options(leaves=leaves, rewrite_all=True, flat_outputs=True)
+    graph, written = acc_tracer.record(model, args, kwargs, options)
+    if not keep_checks and edit_passes is None:
+        remove_exceptions.run(graph)  # now, so that the recipe holds none of the model's code
+    recipe = Recipe.of(graph, state_keys(model, graph), settings)
+    built = build(graph, chosen, settings, dynamic_shapes)
+    lowered = LoweredModule(replace(recipe, dynamic=dynamic_sizes(graph)), built)
     if verify:
-        verification.verify(model, lowered, graph, (args, kwargs), written)
+        progress.info("verifying against eager")
+        verification.verify(model, lowered, (args, kwargs), written)
     return lowered
 
 
-def _choose(backend: str | Backend, tensors: list[torch.Tensor], precision: str | None) -> Backend:
-    def refuse(what: str, hint: str) -> UsageError:
-        return UsageError(what, Source.of_caller(), hint)
+def load(
+    path: str | os.PathLike[str],
+    *,
+    types: Collection[type] = (),
+    backend: str | Backend | None = None,
+    edit_passes: Callable[[PassManager], object] | None = None,
+) -> LoweredModule:
+    """Build, for this machine, the model that `LoweredModule.save` wrote.
 
-    devices = {tensor.device.type for tensor in tensors} or {"cpu"}
-    if "meta" in devices:
-        raise refuse(
-            "the sample has a meta tensor", "lower with real inputs; acc.meta gives shapes"
-        )
-    if backend == "auto":
-        chosen = _automatic(devices)
-    else:
-        chosen = backend if isinstance(backend, Backend) else find_backend(backend)
-        chosen.check_available()
-    if chosen.devices is not None and not devices <= set(chosen.devices):
-        raise refuse(
-            f"the {chosen.name} backend takes tensors on {' or '.join(chosen.devices)}, and the "
-            f"sample is on {' and '.join(sorted(devices))}",
-            'move the model and the sample, or use backend="auto"',
-        )
-    if precision not in (None, "fp32", *chosen.precisions):
-        offered = ", ".join(map(repr, (None, *chosen.precisions)))
-        raise refuse(
-            f"the {chosen.name} backend has no precision {precision!r}", f"choose from {offered}"
-        )
-    return chosen
+    Nothing is unpickled, and nothing that the file names is imported or run.
+
+    Args:
+        types: The model's own classes of arguments and results. A result of any other class,
+            such as a `ModelOutput`, is returned as a `Record`.
+        backend: In place of the one that it was lowered for. A plug-in must be named here.
+        edit_passes: What was given to `lower`, if anything was: a file holds no code.
+    """
+    classes = _listed("types", types, "classes", _is_class)
+    progress.info("reading %s", path)
+    recipe = archive.read(path, classes, backend, edit_passes)
+    with archive.blamed(path):
+        return LoweredModule(recipe, rebuild(recipe))
 
 
-def _automatic(devices: set[str]) -> Backend:
-    name = _BACKEND_OF_DEVICE.get(next(iter(devices))) if len(devices) == 1 else None
-    try:
-        if name is None:
-            raise BuildError(f"there is no native backend for {' and '.join(sorted(devices))}")
-        backend = find_backend(name)
-        backend.check_available()
-    except BuildError as error:
-        warnings.warn(
-            f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4
-        )
-        return find_backend("reference")
-    return backend
+def _refuse(what: str, hint: str) -> UsageError:
+    return UsageError(what, Source.of_caller(), hint)
 
 
-def _pipeline(backend: Backend, dynamic_shapes: Any, keep_checks: bool) -> PassManager:
-    manager = default_pipeline(dynamic_shapes=dynamic_shapes, keep_checks=keep_checks)
-    if backend.decompositions:
-        decompose = rewrite_pass("decompose", list(backend.decompositions.values()))
-        manager.insert(decompose, before="fuse_epilogues")
-    for each in backend.passes:
-        manager.insert(each)
-    manager.dump = os.environ.get("ACC_DUMP") or None
-    return manager
+def _is_op(value: Any) -> bool:
+    return callable(value) and value in OPS
 
 
-def _unsupported(plan: partition.Plan, backend: Backend) -> UnsupportedOpError:
-    (node, reason), *others = plan.reasons.items()
-    names = sorted({metadata.target_name(other) for other, _ in others})
-    also = f"\n  also refused: {', '.join(names)}" if names else ""
-    return UnsupportedOpError(
-        f"the {backend.name} backend cannot lower {metadata.target_name(node)} "
-        f"{format_type(node)}: {reason}{also}",
-        node.meta["source"],
-        "pass fallback=True, so that PyTorch runs it",
-    )
+def _is_class(value: Any) -> bool:
+    return isinstance(value, type)
+
+
+def _listed(name: str, given: Any, what: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
+    given = () if given is None else given
+    if isinstance(given, str) or not isinstance(given, Collection):
+        raise _refuse(f"{name} is {given!r}, not a list", f"pass a list of {what}")
+    for item in given:
+        if not fits(item):
+            raise _refuse(f"{name} has {item!r}", f"pass a list of {what}")
+    return tuple(given)
+
+
+def _devices(model: Callable[..., Any], tensors: list[Tensor]) -> set[str]:
+    """The types of the sample's devices, or of the model's if it is given no tensor."""
+    weights = [*model.parameters()] if isinstance(model, nn.Module) else []
+    if any(tensor.is_meta for tensor in tensors):
+        raise _refuse("the sample has a meta tensor", "pass real inputs; acc.meta gives shapes")
+    if weights and all(weight.is_meta for weight in weights):
+        raise _refuse("the model's weights are meta tensors", "load its weights first")
+    return {tensor.device.type for tensor in tensors or weights[:1]}

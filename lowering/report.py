@@ -31,12 +31,20 @@ class Report:
     removed_checks: tuple[Source, ...]
     missed_rewrites: tuple[ReportedOp, ...]  # `reason` is the rule, and why it declined
 
-    def __str__(self) -> str:
-        converted = sum(map(len, self.partitions))
-        lines = [
-            f"{self.backend} backend: {converted} ops in {len(self.partitions)} partition(s), "
+    @property
+    def converted(self) -> int:
+        """How many ops the backend runs."""
+        return sum(map(len, self.partitions))
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.backend} backend: {self.converted} ops in {len(self.partitions)} partition(s), "
             f"{len(self.fallbacks)} left to PyTorch"
-        ]
+        )
+
+    def __str__(self) -> str:
+        lines = [self.summary]
         for index, ops in enumerate(self.partitions):
             counts = Counter(op.op for op in ops).most_common()
             lines.append(f"partition {index}: {', '.join(f'{n} {op}' for op, n in counts)}")

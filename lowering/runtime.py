@@ -1,71 +1,136 @@
-"""The module that `lower` returns."""
+"""The module that `lower` and `load` return."""
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from acc import metadata
 from acc.capture import autocast
 from acc.errors import UsageError
-from acc.registry import active
+from acc.registry import Trait, active
 from acc.source import Source
-from acc.traced import TracedModule
+from lowering import refit
+from lowering.artifact import archive
+from lowering.build import Built, build, choose_backend, progress
 from lowering.export import export
+from lowering.recipe import Recipe
 from lowering.report import Report
-from lowering.stitch import Stitched
 from lowering.weights import Weights, change_detector
 
 
 class LoweredModule(nn.Module):
-    """Called as the model was, for inference. `report` says what runs where.
+    """Called as the model was, for inference, from any number of threads.
 
     It refers to the model's weights and owns what its backend made of them, which it makes again
-    if one of them is changed in place.
+    if one of them is changed in place. A deep copy or a pickle of it has weights of its own.
     """
 
-    _optimized: TracedModule
-
-    def __init__(self, optimized: TracedModule, stitched: Stitched, report: Report) -> None:
+    def __init__(self, recipe: Recipe, built: Built) -> None:
         super().__init__()
         self.training = False
-        self.report = report
-        # Not a submodule: what `.to()` or `.train()` would do to it, the program would not follow.
-        vars(self)["_optimized"] = optimized
-        self._convention, self._stitched = optimized.convention, stitched
+        self._recipe = recipe
+        self._start(built)
+
+    def _start(self, built: Built) -> None:
+        self._built, self._convention = built, built.optimized.convention
+        nodes = built.optimized.graph.nodes
+        self._writes_inputs = any("input_index" in n.meta and may_change(n) for n in nodes)
+        # Everything else is given detached weights, and so records nothing for autograd.
+        self._reaches_parameters = any(
+            metadata.traits(n) & Trait.OPAQUE or (n.op == "get_attr" and may_change(n))
+            for n in nodes
+        )
         self._lock = threading.Lock()
         self._load()
 
     def _load(self) -> None:
-        weights = Weights(self._optimized)
+        progress.info("packing weights")
+        weights = Weights(self._built.optimized)
+        changed = change_detector(weights.sources)
         with torch.inference_mode(False), torch.no_grad():
-            self._program = self._stitched.load(weights)
-        self._weights_changed = change_detector(weights.sources)
+            self._program = self._built.stitched.load(weights)
+        self._weights_changed = changed
+
+    @property
+    def report(self) -> Report:
+        """What runs where, and why."""
+        return self._built.report
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if active.recording is not None:  # a model that contains this one is being traced
-            return self._optimized(*args, **kwargs)
+            return self._built.optimized(*args, **kwargs)
         convention = self._convention
         inputs, found = convention.enter(args, kwargs)
         if self._weights_changed():
             with self._lock:
                 if self._weights_changed():
                     self._load()
-        if not torch.is_grad_enabled() and not convention.autocast:
-            return convention.leave(self._program(*inputs), found)
-        with torch.no_grad(), autocast.switched(convention.autocast, on=False):
+        if convention.autocast or (torch.is_grad_enabled() and self._may_record(found.tensors)):
+            return convention.leave(self._run_unrecorded(inputs, found.tensors), found)
+        return convention.leave(self._program(*inputs), found)
+
+    def _may_record(self, tensors: Sequence[Tensor]) -> bool:
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+        return self._reaches_parameters
+
+    def _run_unrecorded(self, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Sequence[Any]:
+        differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        if differentiated and self._writes_inputs:
+            raise _inference_only("an argument requires a gradient, and one is changed in place by")
+        with torch.no_grad(), autocast.switched(self._convention.autocast, on=False):
             outputs = self._program(*inputs)
-        if torch.is_grad_enabled():
-            outputs = refuse_backward(outputs, found.tensors)
-        return convention.leave(outputs, found)
+        return refuse_backward(outputs, tensors) if differentiated else outputs
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the graph and the weights to one file, for `load`. It is written whole or not at all."""
+        with self._lock:
+            archive.write(path, self._recipe, self._changing_paths())
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the whole model in its backend's format, such as an .onnx file."""
-        export(self._optimized, self._stitched.backend, path)
+        export(self._built.optimized, self._built.stitched.backend, path)
+
+    def refit(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Use these weights from now on. Nothing is compiled, and the model keeps its own.
+
+        With `strict=False`, the weights that `state_dict` lacks stay as they are.
+        """
+        with self._lock:
+            recipe, module = self._recipe, self._built.optimized
+            changing = self._changing_paths()
+            new = refit.replacements(
+                recipe.keys, recipe.objects, changing, state_dict, strict=strict
+            )
+            try:
+                _install(module, new)
+                self._load()
+            except BaseException:
+                _install(module, {path: recipe.objects[path] for path in new})
+                raise
+            self._recipe = replace(recipe, objects=recipe.objects | new)
+
+    def _changing_paths(self) -> set[str]:
+        nodes = self._built.optimized.graph.find_nodes(op="get_attr")
+        return {str(node.target) for node in nodes if may_change(node)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in (*vars(nn.Module()), "_recipe")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start(rebuild(self._recipe))
+
+    def extra_repr(self) -> str:
+        return self.report.summary
 
     def _apply(self, fn: Any, recurse: bool = True) -> LoweredModule:
         for pattern in self._convention.tensor_patterns():
@@ -79,6 +144,46 @@ class LoweredModule(nn.Module):
         return self
 
 
+def rebuild(recipe: Recipe) -> Built:
+    patterns = recipe.convention.tensor_patterns()
+    devices = {pattern.device.type for pattern in patterns if pattern.device}
+    backend = choose_backend(recipe.settings, devices)
+    return build(recipe.captured(), backend, recipe.settings, recipe.dynamic_shapes())
+
+
+def parts_of(lowered: LoweredModule) -> tuple[Recipe, Built]:
+    """For the debugging tools."""
+    if not isinstance(lowered, LoweredModule):
+        raise UsageError(
+            f"a {type(lowered).__name__} is not a lowered module",
+            Source.of_caller(),
+            "pass what `lower` or `load` returned",
+        )
+    return lowered._recipe, lowered._built
+
+
+def may_change(node: fx.Node) -> bool:
+    """Whether a call may write the memory of an input or a weight, or depend on its layout."""
+    return "mutated" in node.meta or "in_place" in node.meta
+
+
+def _install(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """The submodules of a graph are mere holders of its own, so the model is not touched."""
+    for path, tensor in tensors.items():
+        owner, _, name = path.rpartition(".")
+        holder = module.get_submodule(owner)
+        if hasattr(holder, name):
+            delattr(holder, name)
+        holder.register_buffer(name, tensor)
+
+
+def _inference_only(what: str) -> UsageError:
+    return UsageError(
+        f"{what} a lowered module, which is for inference only",
+        hint="train with the original model, or detach the lowered module's inputs or outputs",
+    )
+
+
 class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: list[Tensor], *inputs: Tensor) -> Tensor:
@@ -86,10 +191,7 @@ class _NoBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise UsageError(
-            "a gradient was asked to flow through a lowered module, which is for inference only",
-            hint="train with the original model, or detach the lowered module's inputs or outputs",
-        )
+        raise _inference_only("a gradient was asked to flow through")
 
 
 def refuse_backward(outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:

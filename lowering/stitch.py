@@ -41,7 +41,8 @@ def convert(partition: Partition, backend: Backend) -> Builder:
             raise
         except Exception as error:
             raise BuildError(
-                f"the {backend.name} backend's converter for {metadata.target_name(node)} failed: {error!r}",
+                f"the {backend.name} backend's converter for {metadata.target_name(node)} "
+                f"failed: {error!r}",
                 node.meta["source"],
                 "report it to the backend's author; leave_to_pytorch=[op] avoids the converter",
             ) from error
@@ -54,10 +55,10 @@ class Stitched:
 
     def __init__(self, module: fx.GraphModule, plan: Plan, backend: Backend) -> None:
         self.builders = [convert(partition, backend) for partition in plan.partitions]
-        self.backend, self._module = backend, module
+        self.backend, self.plan, self._module = backend, plan, module
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._objects: list[Any] = []  # builders, weights and the module's own attributes
+        self._objects: list[Any] = []  # builders, weights and the nodes of other attributes
         self._loaded = self._graph.placeholder("loaded")
         builders = iter(self.builders)
         for step in plan.steps:
@@ -82,7 +83,7 @@ class Stitched:
         return self._copies[node]
 
     def _add_attribute(self, node: fx.Node) -> None:
-        held = self._refer_to(metadata.fetch_attribute(self._module, node.target))
+        held = self._refer_to(node)
         if node.op == "call_module":
             args, kwargs = fx.map_arg((node.args, node.kwargs), self._copy_of)
             held = self._graph.call_method("__call__", (held, *args), kwargs)
@@ -98,7 +99,9 @@ class Stitched:
         def loaded(value: Any) -> Any:
             if isinstance(value, Builder):
                 return _checked(value.load(weights), value.partition)
-            return weights[value] if isinstance(value, Weight) else value
+            if isinstance(value, Weight):
+                return weights[value]
+            return metadata.fetch_attribute(self._module, value.target)
 
         return functools.partial(self._function, None, [loaded(value) for value in self._objects])
 

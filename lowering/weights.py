@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from acc import metadata
 from acc.torch_private import version_of
+from passes import analysis
 from passes.shapes.inference import symbolic
 
 
@@ -40,7 +41,6 @@ class Weights:
 
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
-        self._sources: dict[int, Tensor] = {}
 
     def __getitem__(self, weight: Weight) -> Any:
         values: dict[fx.Node, Any] = {}
@@ -58,46 +58,54 @@ class Weights:
 
     def _compute(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
-            tensor = metadata.fetch_attribute(self._module, node.target)
-            self._sources[id(tensor)] = tensor
-            return tensor.detach()
+            return metadata.fetch_attribute(self._module, node.target).detach()
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         return metadata.call_target(node, args, kwargs, self._module)
 
     @property
     def sources(self) -> list[Tensor]:
-        """The model's own tensors that have been read so far."""
-        return list(self._sources.values())
+        """The model's own tensors, less those that a call reads afresh because it changes them."""
+        nodes = self._module.graph.find_nodes(op="get_attr")
+        paths = {node.target for node in nodes if analysis.is_constant(node)}
+        return [metadata.fetch_attribute(self._module, path) for path in paths]
 
 
 def change_detector(tensors: list[Tensor]) -> Callable[[], bool]:
     """A test, quick enough for every call, of whether any of the tensors has changed.
 
     torch counts in-place writes, but not those through `.data` or in inference mode. Those are
-    caught by the first, middle and last words of each tensor, which an update of a whole one changes.
+    caught by each tensor's first, middle and last words, which an update of the whole changes.
     """
     counted = [tensor for tensor in tensors if not tensor.is_inference()]
     dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
-    storages = [tensor.untyped_storage() for tensor in dense]  # held, so that the words stay valid
-    addresses = list(map(Tensor.data_ptr, dense))
-    words = [_words(tensor) for tensor in dense if tensor.is_cpu]
+    storages = [tensor.untyped_storage() for tensor in dense]
+    address_of, read_words = Tensor.data_ptr, _word_reader([t for t in dense if t.is_cpu])
+    addresses, versions = list(map(address_of, dense)), list(map(version_of, counted))
+    words = read_words()
 
-    def state() -> Any:
-        return list(map(version_of, counted)), list(map(np.ndarray.tobytes, words))
+    def changed(held: Any = storages) -> bool:  # held, so that no new tensor gets an old address
+        return (
+            list(map(address_of, dense)) != addresses  # first: the words may have been freed
+            or list(map(version_of, counted)) != versions
+            or read_words() != words
+        )
 
-    def changed(held: Any = storages) -> bool:
-        return list(map(Tensor.data_ptr, dense)) != addresses or state() != initial
-
-    initial = state()
     return changed
 
 
-def _words(tensor: Tensor) -> Any:
-    """A live view, made by address because `Tensor.numpy` would stop the tensor from resizing."""
-    available = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.element_size()
-    count = min(tensor.numel() * tensor.element_size(), available) // 4
-    if not count:
-        return np.empty(0)
-    everything = np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(tensor.data_ptr()))
-    return everything[:: max((count - 1) // 2, 1)]
+def _word_reader(tensors: list[Tensor]) -> Callable[[], bytes]:
+    """One gather, by address, over all the tensors, since a call for each costs far more."""
+    places = []  # in words of four bytes
+    for tensor in tensors:
+        storage, start = tensor.untyped_storage(), tensor.data_ptr()
+        end = min(start + tensor.nbytes, storage.data_ptr() + storage.nbytes())
+        first, last = -(-start // 4), end // 4 - 1
+        if start and first <= last:
+            places += [first, (first + last) // 2, last]
+    if not places:
+        return bytes
+    offsets = np.array(places, dtype=np.intp) - min(places)
+    span = (ctypes.c_uint32 * (int(offsets.max()) + 1)).from_address(4 * min(places))
+    take = np.frombuffer(span, dtype=np.uint32).take
+    return lambda: take(offsets).tobytes()

@@ -1,0 +1,1 @@
+"""Lowered modules outside the process that made them: the saved file, and pickles."""

@@ -1,0 +1,129 @@
+"""From a captured graph to built programs: choose the backend, run the passes, partition."""
+
+from __future__ import annotations
+
+import logging
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acc import metadata
+from acc.errors import BuildError, UnsupportedOpError, UsageError
+from acc.source import Source
+from acc.traced import TracedModule
+from lowering import partition
+from lowering.discovery import find_backend
+from lowering.kit import Backend
+from lowering.outputs import prepare_outputs
+from lowering.recipe import Settings
+from lowering.report import Report, report_on
+from lowering.stitch import Stitched
+from passes import PassManager, default_pipeline, rewrite_pass
+from passes.text import format_type
+
+progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting
+
+_NATIVE_BACKENDS = ("cpu", "cuda")  # each is named after its device
+
+
+@dataclass(frozen=True)
+class Built:
+    optimized: TracedModule
+    stitched: Stitched
+    report: Report
+
+
+def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_shapes: Any) -> Built:
+    """`graph` is edited in place."""
+    progress.info("optimizing %d nodes", len(graph.graph.nodes))
+    refusal = partition.refusals(backend, settings.leave_to_pytorch)
+    manager = pipeline(backend, settings, dynamic_shapes)
+    manager.dump = os.environ.get("ACC_DUMP") or None
+    graph.meta["accepts"] = lambda node: refusal(node) is None
+    manager.run_in_place(graph)
+    del graph.meta["accepts"]
+
+    plan = partition.plan(graph, backend, refusal, settings.min_partition_size)
+    if plan.reasons and not settings.fallback:
+        raise _unsupported(plan, backend)
+    for each in plan.partitions:
+        each.precision = settings.precision
+    report = report_on(graph, plan, backend.name)
+    if manager.dump is not None:
+        Path(manager.dump, "report.txt").write_text(f"{report}\n", encoding="utf-8")
+    progress.info("building %d partition(s) for %s", len(plan.partitions), backend.name)
+    return Built(graph, Stitched(graph, plan, backend), report)
+
+
+def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassManager:
+    manager = default_pipeline(dynamic_shapes=dynamic_shapes, keep_checks=settings.keep_checks)
+    if backend.decompositions:
+        decompose = rewrite_pass("decompose", list(backend.decompositions.values()))
+        manager.insert(decompose, before="fuse_epilogues")
+    for each in backend.passes:
+        manager.insert(each)
+    if settings.edit_passes is not None:
+        settings.edit_passes(manager)
+    manager.insert(prepare_outputs)
+    return manager
+
+
+def choose_backend(settings: Settings, devices: set[str]) -> Backend:
+    """`devices` are the types of those that the inputs are on."""
+
+    def refuse(what: str, hint: str) -> UsageError:
+        return UsageError(what, Source.of_caller(), hint)
+
+    backend, devices = settings.backend, devices or {"cpu"}
+    if not isinstance(backend, str | Backend):
+        raise refuse(f"backend is a {type(backend).__name__}", 'pass a name, such as "cpu"')
+    if backend == "auto":
+        chosen = _automatic(devices)
+    else:
+        chosen = backend if isinstance(backend, Backend) else find_backend(backend)
+        chosen.check_available()
+    if chosen.devices is not None and not devices <= set(chosen.devices):
+        raise refuse(
+            f"the {chosen.name} backend takes tensors on {' or '.join(chosen.devices)}, and the "
+            f"sample is on {' and '.join(sorted(devices))}",
+            'move the model and the sample, or use backend="auto"',
+        )
+    if settings.precision not in (None, "fp32", *chosen.precisions):
+        offered = ", ".join(map(repr, (None, *chosen.precisions)))
+        raise refuse(
+            f"the {chosen.name} backend has no precision {settings.precision!r}",
+            f"choose from {offered}",
+        )
+    return chosen
+
+
+def _automatic(devices: set[str]) -> Backend:
+    # A model on an accelerator often takes lengths or offsets on the CPU as well.
+    name, *others = sorted(devices - {"cpu"}) or ["cpu"]
+    try:
+        if others or name not in _NATIVE_BACKENDS:
+            raise BuildError(f"there is no native backend for {' and '.join(sorted(devices))}")
+        backend = find_backend(name)
+        backend.check_available()
+        if backend.devices is not None and not devices <= set(backend.devices):
+            raise BuildError(f"the {name} backend takes no tensors on the cpu")
+    except BuildError as error:
+        warnings.warn(
+            f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4
+        )
+        return find_backend("reference")
+    return backend
+
+
+def _unsupported(plan: partition.Plan, backend: Backend) -> UnsupportedOpError:
+    (node, reason), *others = plan.reasons.items()
+    names = sorted({metadata.target_name(other) for other, _ in others})
+    also = f"\n  also refused: {', '.join(names)}" if names else ""
+    return UnsupportedOpError(
+        f"the {backend.name} backend cannot lower {metadata.target_name(node)} "
+        f"{format_type(node)}: {reason}{also}",
+        node.meta["source"],
+        "pass fallback=True, so that PyTorch runs it",
+    )

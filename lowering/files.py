@@ -1,0 +1,59 @@
+"""Writing a file whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from acc.errors import UsageError
+
+StrPath = str | os.PathLike[str]
+
+
+def as_path(path: StrPath) -> Path:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise UsageError(f"{path!r} is not a path", hint="pass the name of a file")
+    return Path(os.path.expanduser(path))
+
+
+def writable(path: StrPath) -> Path:
+    """The file that `path` stands for. Call it before long work, to refuse a bad path early."""
+    target = Path(os.path.realpath(as_path(path)))
+    if not os.path.isdir(target.parent):
+        raise _cannot_write(path, "its folder does not exist")
+    if os.path.exists(target) and not target.is_file():
+        raise _cannot_write(path, "it is not a regular file")
+    return target
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath) -> Iterator[BinaryIO]:
+    """A stream whose contents take the place of `path` if the block succeeds."""
+    target = writable(path)
+    draft = target.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or str(error)) from error
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with replacing(path) as stream:
+        stream.write(text.encode("utf-8", "backslashreplace"))
+
+
+def _cannot_write(path: StrPath, why: str) -> UsageError:
+    return UsageError(
+        f"cannot write {os.fspath(path)!r}: {why}", hint="name a file in a folder that has room"
+    )
