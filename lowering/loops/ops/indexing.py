@@ -16,7 +16,7 @@ from lowering.loops.arrays import Array, Computed, Index, Piece
 from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.ops.pointwise import choose
-from lowering.loops.ops.table import as_array, has_dims, lowers, result
+from lowering.loops.ops.table import as_array, has_dims, is_never_empty, lowers, result
 from passes import analysis
 from passes.shapes import Shaped, sizes
 from passes.shapes.inference import symbolic
@@ -25,6 +25,7 @@ from passes.shapes.rules.table import broadcast
 from passes.shapes.sizes import Shape, Size
 
 _COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
+_HAS_ELEMENTS = is_never_empty("input")  # or there would be no position to clamp a bad index to
 
 
 def positions(b: LoopBuilder, index: Array, size: Size, *, wraps: bool = False) -> Array:
@@ -52,7 +53,7 @@ def _indexes_by_position(node: fx.Node) -> str | None:
         is_tensor = isinstance(entry, fx.Node)
         if analysis.dtype_of(entry) == torch.bool or not (is_tensor or is_basic_index(entry)):
             return "its index has a mask"
-    return None
+    return _HAS_ELEMENTS(node) if any(map(analysis.dtype_of, _entries(node))) else None
 
 
 def _selector(b: LoopBuilder, shape: Shape, idx: Any) -> Callable[[Array], Array]:
@@ -118,7 +119,7 @@ def _setitem(b: LoopBuilder, *, input: Array, idx: Any, value: Any) -> Array:
     return views.updated(input, Piece(select, views.broadcast(source, shape), may_collide))
 
 
-@lowers(ops.embedding)
+@lowers(ops.embedding, requires=[is_never_empty("weight")])
 def _embedding(b: LoopBuilder, *, input: Array, weight: Array) -> Array:
     rows = positions(b, input, weight.shape[0])
     return views.indexed(weight, b.result.shape, lambda i: (rows[i[:-1]], i[-1]))
@@ -130,17 +131,17 @@ def _along(b: LoopBuilder, input: Array, dim: int, index: Array) -> Callable[[Ar
     return lambda array: views.mapped(array, dim, rows.shape[0], lambda i: rows[(i,)])
 
 
-@lowers(ops.index_select, requires=[has_dims])
+@lowers(ops.index_select, requires=[_HAS_ELEMENTS, has_dims])
 def _index_select(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Array:
     return _along(b, input, dim, index)(input)
 
 
 def _has_equal_ranks(node: fx.Node) -> str | None:
     ranks = {symbolic(n).rank for n in node.all_input_nodes if analysis.dtype_of(n)}
-    return None if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
+    return _HAS_ELEMENTS(node) if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
 
 
-@lowers(ops.index_copy, ops.index_add, requires=[has_dims, argument_in("alpha", 1)])
+@lowers(ops.index_copy, ops.index_add, requires=[_HAS_ELEMENTS, has_dims, argument_in("alpha", 1)])
 def _index_update(
     b: LoopBuilder, *, input: Array, dim: int, index: Array, source: Array, **_: Any
 ) -> Array:

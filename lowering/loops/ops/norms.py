@@ -1,4 +1,4 @@
-"""Normalization layers. Each is one loop nest, with its statistics hoisted out of the inner loops."""
+"""Normalization layers. Each is one loop nest, with its statistics outside the inner loops."""
 
 from __future__ import annotations
 

@@ -91,8 +91,8 @@ def is_never_empty(*names: str) -> Check:
         env = env_of(node.graph.owning_module)  # type: ignore[arg-type]
         for name in names:
             tensors = analysis.tensors_of(fx.map_arg(node.kwargs.get(name), symbolic))
-            if any(env.decide("gt", size, 0) is False for t in tensors for size in t.shape):
-                return f"its {name} is empty"
+            if any(not env.decide("gt", size, 0) for t in tensors for size in t.shape):
+                return f"its {name} may be empty"
         return None
 
     return check
