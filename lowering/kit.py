@@ -173,8 +173,14 @@ class Backend:
         if converter is None:
             known = callable(node.target) and node.target in OPS
             return "there is no converter for it" if known else "it is not an acc op"
-        checks = (self._check_sizes, *self.requires, *converter.requires)
+        checks = (self._check_sizes, self._check_devices, *self.requires, *converter.requires)
         return next(filter(None, (check(node) for check in checks)), None)
+
+    def _check_devices(self, node: fx.Node) -> str | None:
+        for each in (node, *node.all_input_nodes) if self.devices is not None else ():
+            if "tensor_meta" in each.meta and analysis.device_of(each) not in (self.devices or ()):
+                return f"it has a tensor on {analysis.device_of(each)}"
+        return None
 
     def _check_sizes(self, node: fx.Node) -> str | None:
         if self.sizes == "any":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from acc import acc_ops, metadata
@@ -111,6 +112,28 @@ def is_element(node: fx.Node) -> bool:
 def dtype_of(value: Any) -> Any:
     """None for anything but a tensor."""
     return value.meta["tensor_meta"].dtype if metadata.is_tensor(value) else None
+
+
+def device_of(node: fx.Node) -> str:
+    """The type of the device that a node's tensors are on, as it follows from its operands'."""
+    module: Any = node.graph.owning_module
+    pending = [node]
+    while "device" not in node.meta:
+        each = pending.pop()
+        operands = [operand for operand in each.all_input_nodes if "tensor_meta" in operand.meta]
+        device: Any = each.kwargs.get("device")
+        if "input_index" in each.meta:
+            device = module.convention.tensor_patterns()[each.meta["input_index"]].device
+        elif each.op == "get_attr":
+            device = getattr(metadata.fetch_attribute(module, each.target), "device", None)
+        if not isinstance(device, str | int | torch.device):
+            if unknown := [operand for operand in operands if "device" not in operand.meta]:
+                pending += [each, *unknown]
+                continue
+            # Numbers and indices may stay on the cpu beside an accelerator's tensors.
+            device = next((o.meta["device"] for o in operands if o.meta["device"] != "cpu"), "cpu")
+        each.meta["device"] = torch.device(device).type
+    return str(node.meta["device"])
 
 
 def tensors_of(value: Any) -> list[Shaped]:

@@ -94,7 +94,7 @@ class LoopBuilder(Builder):
         return self._given[-1]
 
     def constant(self, weight: Weight) -> Array:
-        return Given(weight.shape, weight.dtype, "weight", _Plain(weight))
+        return Given(weight.shape, weight.dtype, "weight", PlainWeight(weight))
 
     def derived(
         self,
@@ -158,7 +158,9 @@ class LoopBuilder(Builder):
 
 
 @dataclass(frozen=True)
-class _Plain:
+class PlainWeight:
+    """The loader of a weight that is used as it is, and so may be the model's own memory."""
+
     weight: Weight
 
     def __call__(self, weights: Weights) -> Tensor:

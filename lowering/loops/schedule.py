@@ -55,7 +55,7 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
 
 
 class Schedule:
-    """`steps` fill each output's memory with its array. `weights` are the sources of the buffers
+    """`steps` fill each output's memory with its array. `weights` are the arrays in the buffers
     of that role, by number."""
 
     def __init__(
@@ -63,11 +63,12 @@ class Schedule:
     ) -> None:
         self._sample = sample
         self._fusion = Fusion([array for array, _ in outputs], sample)
-        weights = [a for a in self._fusion.stored if isinstance(a, Given) and a.role == "weight"]
-        self.weights = [weight.source for weight in weights]
+        self.weights = [
+            a for a in self._fusion.stored if isinstance(a, Given) and a.role == "weight"
+        ]
         given: dict[Array, Buffer] = {
             array: Buffer(array.dtype, sizes.product(array.shape), array.role, number)
-            for arrays in (inputs, weights)
+            for arrays in (inputs, self.weights)
             for number, array in enumerate(arrays)
         }
         self._layout = Layout(self._fusion, given, sample)

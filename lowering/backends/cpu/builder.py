@@ -1,129 +1,122 @@
-"""The builder that the cpu backend's converters write a program with."""
+"""The cpu backend, and the builder that its converters work with."""
 
 from __future__ import annotations
 
 import functools
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, fx
-
-from lowering import Backend, Builder, Partition, Weight, Weights, dtype_in
-from lowering.backends.cpu import toolchain
-from lowering.backends.cpu.emit import Emitter, Step
-from lowering.backends.cpu.memory import Storage, View
-from lowering.backends.cpu.native import Layout, NativeProgram
+from lowering import Backend, Partition, Weights, dtype_in
+from lowering.backends.cpu import costs, packing, spelling, toolchain
+from lowering.backends.cpu.emit import Emitter, Kernel
+from lowering.backends.cpu.native import Interface, NativeProgram, stored_weights
 from lowering.kit import Program
-from passes import analysis
-from passes.builder import env_of
-from passes.shapes import shape_of, sizes
+from lowering.loops import views
+from lowering.loops.arrays import Array, Operand, Strided
+from lowering.loops.builder import LoopBuilder, are_weights
+from lowering.loops.nest import Loop
+from lowering.loops.ops import add_converters
+from lowering.loops.ops.table import is_strided
+from lowering.loops.schedule import Schedule
+from passes.shapes import sizes
 from passes.shapes.sizes import Shape
 
-Operand = View | Weight
+NO_AXIS = (1, 1, 1, 1, 0, 1)  # an `acc_axis` along which there is one cell
+NO_CLAMP = (-math.inf, math.inf)
 
 
 @functools.cache
-def _vector_sizes(tools: toolchain.Toolchain) -> tuple[int, int]:
-    library = tools.library("")
-    return library.acc_lanes(), library.acc_panel()
+def _vectors(tools: toolchain.Toolchain) -> costs.Vectors:
+    library = tools.library()
+    return costs.Vectors(library.acc_lanes(), library.acc_panel_vectors())
 
 
-class CpuBuilder(Builder):
+class CpuBuilder(LoopBuilder):
     def __init__(self, partition: Partition) -> None:
         super().__init__(partition)
         self._tools = toolchain.toolchain()
-        self.lanes, self.panel = _vector_sizes(self._tools)
-        self.sample: Callable[..., Any] = env_of(partition.nodes[0].graph.owning_module).sample  # type: ignore[arg-type]
-        self.c = Emitter(list(partition.symbols), self.sample)
-        self._steps: list[Step] = []
-        self._storages: list[Storage] = []
-        self._inputs: list[Layout] = []
-        self._outputs: list[Layout] = []
-        self._packers: dict[Any, tuple[Callable[[Weights], Tensor], View]] = {}
-        self._copies: dict[tuple[View, Any], View] = {}
+        self.vectors = _vectors(self._tools)
 
-    def input(self, node: fx.Node) -> View:
-        layout = Layout(shape_of(node), analysis.memory_order(node))
-        storage = Storage(sizes.product(layout.shape), f"inputs[{len(self._inputs)}]")
-        self._inputs.append(layout)
-        return View.dense(storage, layout.shape, layout.order)
+    def matmul(self, left: Array, right: Array) -> Array:
+        *batch, rows, depth = left.shape
+        columns = right.shape[-1]
+        if are_weights(right):
+            return self.linear(left, right, is_transposed=True)
+        outer, inner = sizes.product(batch[:-1]), sizes.product(batch[-1:])
+        fields = {"outer": outer, "inner": inner, "rows": rows, "depth": depth, "columns": columns}
+        operands = {
+            name: Operand(views.reshaped(x, (outer, inner, *x.shape[-2:])), lambda _: True)
+            for name, x in (("left", left), ("right", right))
+        }
+        shape = (outer * inner * rows, columns)
+        (product,) = self.call(Kernel("matmul", fields), operands, shape, takes_epilogue=True)
+        return views.reshaped(product, (*batch, rows, columns))
 
-    def constant(self, weight: Weight) -> Weight:
-        return weight  # each converter has it packed in its own way
-
-    def packed(self, key: Any, pack: Callable[[Weights], Tensor], shape: Shape = ()) -> View:
-        """A constant that `pack` makes at load time. Equal keys share one copy."""
-        if key not in self._packers:
-            storage = Storage(0, f"weights[{len(self._packers)}]")
-            self._packers[key] = (pack, View.dense(storage, shape))
-        return self._packers[key][1]
-
-    def view(self, operand: Operand) -> View:
-        if isinstance(operand, View):
-            return operand
-        return self.packed(operand, lambda weights: weights[operand], operand.shape)
-
-    def allocate(self, shape: Shape, order: Sequence[int] | None = None) -> View:
-        self._storages.append(storage := Storage(sizes.product(shape)))
-        return View.dense(storage, tuple(shape), order)
-
-    def dense(self, operand: Operand, order: Sequence[int] | None = None) -> View:
-        """The operand with its dims in this order in memory, copied only if they are not."""
-        view = self.view(operand)
-        if not view.is_dense(order) and (view, order) not in self._copies:
-            self._copies[view, order] = self.loop(self.allocate(view.shape, order), "x0", view)
-        return view if view.is_dense(order) else self._copies[view, order]
-
-    def step(
-        self, views: Sequence[View | None], text: Callable[[], str], scratch: str | None = None
-    ) -> None:
-        """Add C that uses these views. The team finishes one step before it starts the next."""
-        for view in filter(None, views):
-            view.storage.steps.append(len(self._steps))
-        self._steps.append(Step(self.node.name, text, scratch))
-
-    def loop(self, out: View, expression: str, *operands: View) -> View:
-        """Fill `out` with a C expression in `x0`, `x1`..., the operands' broadcast elements."""
-        spread = [operand.broadcast(out.shape) for operand in operands]
-        if 0 not in out.shape:
-            self.step([out, *operands], lambda: self.c.loop(out, expression, spread))
-        return out
-
-    def finish(self, outputs: list[Operand]) -> None:
-        for index, (node, operand) in enumerate(zip(self.partition.outputs, outputs, strict=True)):
-            self.node, view, order = node, self.view(operand), analysis.memory_order(node)
-            whole = view.offset == 0 and sizes.same(sizes.product(view.shape), view.storage.count)
-            if not (view.storage.pointer is None and whole and view.is_dense(order)):
-                view = self.loop(self.allocate(view.shape, order), "x0", view)
-            view.storage.pointer = f"outputs[{index}]"  # its producer writes it there directly
-            self._outputs.append(Layout(view.shape, order))
-        in_arena = [
-            storage for storage in self._storages if storage.pointer is None and storage.steps
-        ]
-        self.source = self.c.program(self._steps, in_arena)
-        if folder := os.environ.get("ACC_DUMP"):
-            Path(folder, f"cpu-{self.node.name}.c").write_text(self.source, encoding="utf-8")
-        self._library = self._tools.library(self.source)
-
-    def load(self, weights: Weights) -> Program:
-        packed = [pack(weights).resolve_neg().contiguous() for pack, _ in self._packers.values()]
-        return NativeProgram(
-            self._library, packed, self.partition.symbols, self._inputs, self._outputs
+    def linear(
+        self, input: Array, weight: Array, *, is_transposed: bool = False, **epilogue: Any
+    ) -> Array:
+        """`weight` is a constant [out][in], or [in][out] if it is transposed."""
+        out_features, features = weight.shape[:: -1 if is_transposed else 1]
+        rows, panel = sizes.product(input.shape[:-1]), self.vectors.panel_for(out_features)
+        packed = packing.direct(self, weight, 1, panel, is_transposed=is_transposed)
+        fields = {"batch": 1, "groups": 1, "channels": features, "out_channels": out_features}
+        fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": (rows, rows, 1, 1, 0, 1), "panel": panel}
+        image = views.reshaped(input, (1, 1, 1, rows, features))
+        return self.layer(
+            "conv", fields, image, packed, (*input.shape[:-1], out_features), **epilogue
         )
 
+    def layer(
+        self,
+        kernel: str,
+        fields: dict[str, Any],
+        image: Array,
+        weights: Array,
+        shape: Shape,
+        *,
+        bias: Array | None = None,
+        residual: Array | None = None,
+        clamp: Sequence[float] = NO_CLAMP,
+    ) -> Array:
+        """Run an `acc_layer_job`. The residual and the result have `shape`, channels last."""
+        operands = {
+            "input": image,
+            "weights": Operand(weights, Strided.is_dense),
+            "bias": bias,
+            "residual": residual and views.as_matrix(residual),
+        }
+        job = Kernel(kernel, fields | {"low": float(clamp[0]), "high": float(clamp[1])}, "layer")
+        matrix = (sizes.product(shape[:-1]), shape[-1])
+        return views.reshaped(self.call(job, operands, matrix, takes_epilogue=True)[0], shape)
 
-def _is_plain_cpu_tensor(node: fx.Node) -> str | None:
-    metas = [n.meta["tensor_meta"] for n in (node, *node.all_input_nodes) if analysis.dtype_of(n)]
-    return None if all(len(m.stride) == len(m.shape) for m in metas) else "a tensor is not strided"
+    def compile(self, schedule: Schedule) -> None:
+        symbols, lanes = list(self.partition.symbols), self.vectors.lanes
+        emitter = Emitter(symbols, self.sample, lanes, len(self.inputs), len(self.faults))
+        self.sources = sources = emitter.sources(schedule.steps)
+        if folder := os.environ.get("ACC_DUMP"):
+            for kind, text in (("loops", sources.loops), ("steps", sources.steps)):
+                Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
+        self._library = self._tools.library(sources.loops, sources.steps)
+        self._weights = schedule.weights
+        steps = [
+            ("loop" if isinstance(s, Loop) else s.kernel.name, s.nodes) for s in schedule.steps
+        ]
+        self._interface = Interface(
+            self.partition.symbols, self.inputs, self.outputs, self.faults, steps, sources.offsets
+        )
+
+    def load(self, weights: Weights) -> Program:
+        return NativeProgram(self._library, self._interface, stored_weights(self._weights, weights))
 
 
 backend = Backend(
     "cpu",
     CpuBuilder,
     sizes="symbolic",
-    requires=[dtype_in(torch.float32), _is_plain_cpu_tensor],
+    requires=[dtype_in(*spelling.TYPES), is_strided],
     check_available=toolchain.toolchain,
 )
+add_converters(backend)

@@ -1,18 +1,25 @@
-"""Choosing how to compute a convolution, from its shape.
-
-Costs are in multiply-adds at the processor's peak. The constants were measured on two Ice Lake
-cores with AVX-512.
-"""
+"""Choosing how to compute a layer, from its shape and the width of the vectors."""
 
 from __future__ import annotations
 
 import math
 import os
+from dataclasses import dataclass
 
-# Reading one weight from main memory takes as long as this many multiply-adds.
-_WEIGHT_READ = 20
-# Transforming one channel of one point of a tile, on the way in or out.
-_TRANSFORM = 24
+# In multiply-adds at the processor's peak.
+_WEIGHT_READ = 20  # reading one weight from main memory
+_TRANSFORM = 24  # transforming one channel of one point of a tile, on the way in or out
+
+
+@dataclass(frozen=True)
+class Vectors:
+    lanes: int
+    in_a_panel: int  # at most
+
+    def panel_for(self, channels: int) -> int:
+        """The width that covers the channels in the fewest panels, with the least padding."""
+        vectors = -(-channels // self.lanes)
+        return -(-vectors // -(-vectors // self.in_a_panel)) * self.lanes
 
 
 def winograd_tile(

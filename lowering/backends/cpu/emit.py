@@ -1,165 +1,167 @@
-"""Writing C: sizes, numbers, loop nests and the entry points of a program."""
+"""A schedule as two C files: its loops, which are optimized, and its steps, which need not be."""
 
 from __future__ import annotations
 
-import math
-import re
-import textwrap
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from lowering.backends.cpu import spelling
+from lowering.backends.cpu.memory import Arena, Slot
+from lowering.backends.cpu.nests import Nest
+from lowering.loops.arrays import Buffer, Strided
+from lowering.loops.layout import Sample
+from lowering.loops.nest import Loop
+from lowering.loops.schedule import Launch, Step
 
-from lowering.backends.cpu.memory import Storage, View, stack
-from passes.shapes import sizes
-from passes.shapes.sizes import Size
+_PARAMETERS = {
+    "loop": "const acc_team *team, const int64_t *sizes, void *const *buffers",
+    "epilogue": "acc_range rows, acc_range columns, const int64_t *sizes, void *const *buffers",
+}
+_STEPS_IN_A_FUNCTION = 64  # which bounds its frame on the stack
 
-_PROGRAM = """\
-#include <math.h>
+_STEPS = """\
+#include "program.h"
 
-#include "kernels.h"
+#define ARENA(slot) (call->arena + call->offsets[slot])
+#define END(slot) acc_round_up(offsets[slot] + bytes[slot], 64)
 
-// Where each tensor starts in the arena, in floats. The last offset is the kernels' scratch.
-static void plan(const int64_t *sizes, int64_t *offsets) {{
-{plan}
-}}
+{declarations}
 
-static void program(const acc_team *team, const acc_call *call) {{
-  const int64_t *sizes = call->sizes;
-  float *const *weights = call->weights, *const *inputs = call->inputs;
-  float *const *outputs = call->outputs, *arena = call->arena;
-  int64_t offsets[{count} + 1];
-  plan(sizes, offsets);
-  float *scratch = arena + offsets[{count}];
+{place}
 
-{steps}
-}}
+{functions}
 
-int64_t acc_arena_floats(const int64_t *sizes, int threads) {{
-  int64_t offsets[{count} + 1], scratch = 0;
-  plan(sizes, offsets);
-{scratch}
-  return offsets[{count}] + scratch;
-}}
-
-// Returns 0 on success.
-int acc_run(const int64_t *sizes, float *const *weights, float *const *inputs,
-            float *const *outputs, float *arena, int threads, const acc_openmp *openmp) {{
-  acc_launch(program, &(acc_call){{sizes, weights, inputs, outputs, arena}}, threads, openmp);
-  return 0;
-}}
+const acc_program program = {{place, steps, {checks}}};
 """
 
 
-@dataclass
-class Step:
-    """A piece of the program. Its text is made last, when every view has an address."""
+@dataclass(frozen=True)
+class Kernel:
+    """One of kernels.h, with the fields of its job that are not operands or results."""
 
     name: str
-    text: Callable[[], str]
-    scratch: str | None = None  # a C expression for the floats that it needs
+    fields: Mapping[str, Any]  # numbers, sizes, and tuples of them
+    job: str | None = None  # if it is not named after the kernel
+    results: tuple[str, ...] = ("output",)
 
 
-def number(value: float) -> str:
-    with np.errstate(over="ignore"):
-        value = float(np.float32(value))
-    if math.isfinite(value):
-        return f"({value!r}f)" if math.copysign(1, value) < 0 else f"{value!r}f"
-    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"
+@dataclass(frozen=True)
+class Sources:
+    loops: str
+    steps: str
+    offsets: int  # how many `acc_plan` fills in
 
 
 class Emitter:
-    def __init__(self, symbols: Sequence[Any], sample: Callable[[Size], Any]) -> None:
-        self._symbols = {symbol: f"sizes[{index}]" for index, symbol in enumerate(symbols)}
-        self.sample = sample
+    def __init__(
+        self, symbols: Sequence[Any], sample: Sample, lanes: int, inputs: int, checks: int
+    ) -> None:
+        self._size, self._sample, self._lanes = spelling.Sizes(symbols), sample, lanes
+        self._inputs, self._checks = inputs, checks
+        self._functions: dict[tuple[str, ...], str] = {}  # equal layers share their loops
+        self._definitions: list[str] = []
+        self._declarations: list[str] = []
+        self._slot_numbers: dict[Buffer, int] = {}
 
-    def size(self, size: Size) -> str:
-        def apply(name: str, a: str, b: str) -> str:
-            sign = {"add": "+", "mul": "*"}.get(name)
-            return f"({a} {sign} {b})" if sign else f"acc_{name}({a}, {b})"
-
-        return str(sizes.fold(size, lambda leaf: self._symbols.get(leaf) or str(leaf), apply))
-
-    def pointer(self, view: View | None) -> str:
-        if view is None:
-            return "NULL"
-        base = str(view.storage.pointer)
-        return base if view.offset == 0 else f"{base} + {self.size(view.offset)}"
-
-    def loop(self, out: View, expression: str, operands: Sequence[View]) -> str:
-        """`out = expression`, in which `x0`, `x1`... are elements of operands of `out`'s shape."""
-        views = [out, *operands]
-        dims = self._merged_dims(views)
-        (inner, inner_steps), outer = dims[-1], dims[:-1]
-
-        lines = []
-        rows = self.size(sizes.product(extent for extent, _ in outer))
-        lines.append(
-            f"const acc_range mine = acc_share(team, {rows if outer else self.size(inner)});"
+    def sources(self, steps: Sequence[Step]) -> Sources:
+        arena = Arena(steps, self._sample)
+        numbers = {slot: number for number, slot in enumerate(arena.slots)}
+        self._slot_numbers = {buffer: numbers[slot] for buffer, slot in arena.slot_of.items()}
+        # A kernel's scratch lies above all that is alive. Its offset is kept as an empty slot's.
+        scratch = [Slot(0, 0, 0, alive[-1:]) for alive in arena.alive]
+        numbers |= {slot: len(arena.slots) + at for at, slot in enumerate(scratch)}
+        texts = [self._step(step, numbers[slot]) for step, slot in zip(steps, scratch, strict=True)]
+        text = _STEPS.format(
+            declarations="\n".join(self._declarations),
+            place=self._place(numbers),
+            functions=self._in_functions(texts),
+            checks=self._checks,
         )
-        body, offsets = [], [[self.pointer(view)] for view in views]
-        for level, (extent, steps) in enumerate(outer):
-            below = self.size(sizes.product(size for size, _ in outer[level + 1 :]))
-            body.append(f"const int64_t i{level} = row / {below} % {self.size(extent)};")
-            for offset, step in zip(offsets, steps, strict=True):
-                offset += [f"i{level} * {self.size(step)}"] if step != 0 else []
-        body.append(f"float *restrict out = {' + '.join(offsets[0])};")
-        body += [
-            f"const float *in{i} = {' + '.join(offset)};" for i, offset in enumerate(offsets[1:])
+        loops = "\n\n".join(['#include "loops.h"', *self._definitions]) if self._definitions else ""
+        return Sources(loops, text, len(numbers))
+
+    def _place(self, numbers: Mapping[Slot, int]) -> str:
+        floor = -(-self._checks // 64) * 64
+        lengths = ", ".join([*(self._size(slot.bytes) for slot in numbers), "0"])
+        lines = [f"const int64_t bytes[] = {{{lengths}}};"]
+        for slot, number in numbers.items():
+            *others, top = [f"END({numbers[lower]})" for lower in slot.under] or [str(floor)]
+            top = "".join(f"acc_max({other}, " for other in others) + top + ")" * len(others)
+            lines.append(f"offsets[{number}] = {top};")
+        lines += [
+            f"int64_t top = {floor};",
+            f"for (int slot = 0; slot < {len(numbers)}; slot++) top = acc_max(top, END(slot));",
+            "return top;",
         ]
-        span = f"i = 0; i < {self.size(inner)}" if outer else "i = mine.begin; i < mine.end"
-        body.append(f"for (int64_t {span}; i++) {{")
-        body += [
-            f"  const float x{i} = in{i}[i * {self.size(step)}];"
-            for i, step in enumerate(inner_steps[1:])
+        return spelling.block("static int64_t place(const int64_t *sizes, int64_t *offsets)", lines)
+
+    @staticmethod
+    def _in_functions(steps: list[str]) -> str:
+        def function(name: str, lines: list[str]) -> str:
+            return spelling.block(
+                f"static void {name}(acc_walk *walk, const acc_call *call)", lines
+            )
+
+        starts = range(0, len(steps), _STEPS_IN_A_FUNCTION)
+        sizes = "const int64_t *sizes = call->sizes;"
+        parts = [
+            function(f"steps_from_{at}", [sizes, *steps[at : at + _STEPS_IN_A_FUNCTION]])
+            for at in starts
         ]
-        body += [f"  out[i * {self.size(inner_steps[0])}] = {expression};", "}"]
-        if outer:
-            body = ["for (int64_t row = mine.begin; row < mine.end; row++) {", _indent(*body), "}"]
-        return f"{{\n{_indent(*lines, *body)}\n}}"
+        whole = function("steps", [f"steps_from_{at}(walk, call);" for at in starts])
+        return "\n\n".join([*parts, whole])
 
-    def _merged_dims(self, views: list[View]) -> list[tuple[Size, list[Size]]]:
-        """(extent, each view's stride), outermost first. Dims that all step through as one are one."""
-        dims: list[tuple[Size, list[Size]]] = []
-        for dim in views[0].order(self.sample):
-            extent, steps = views[0].shape[dim], [view.strides[dim] for view in views]
-            if extent == 1:
-                continue
-            if dims and all(map(sizes.same, dims[-1][1], (step * extent for step in steps))):
-                extent *= dims.pop()[0]
-            dims.append((extent, steps))
-        return dims or [(1, [0] * len(views))]
+    def _step(self, step: Step, scratch: int) -> str:
+        if isinstance(step, Loop):
+            kernel, job = "loop", f"(acc_loop_job){self._closure('loop', step)}"
+        else:
+            kernel, fields = step.kernel.name, ",\n    ".join(self._fields(step))
+            job = f"(acc_{step.kernel.job or kernel}_job){{\n    {fields}}}"
+        call = f"acc_step(walk, &acc_{kernel}, &{job}, call->offsets[{scratch}]);"
+        return f"\n{spelling.comment(step.nodes)}\n{call}"
 
-    def program(self, steps: list[Step], storages: list[Storage]) -> str:
-        """`storages` are those that live in the arena."""
-        below = stack(storages, self.sample)
-        index = {storage: at for at, storage in enumerate(below)}
-
-        def top_of(under: list[Storage]) -> str:
-            ends = [f"offsets[{index[s]}] + acc_aligned({self.size(s.count)})" for s in under]
-            top = ends.pop() if ends else "0"
-            return "".join(f"acc_max({end}, " for end in ends) + top + ")" * len(ends)
-
-        plan = [f"offsets[{index[storage]}] = {top_of(under)};" for storage, under in below.items()]
-        covered = {storage for under in below.values() for storage in under}
-        plan.append(f"offsets[{len(below)}] = 0;")
-        plan += [
-            f"offsets[{len(below)}] = acc_max(offsets[{len(below)}], {top_of([storage])});"
-            for storage in below
-            if storage not in covered
-        ]
-        for storage, at in index.items():
-            storage.pointer = f"arena + offsets[{at}]"
-        texts = [f"// {re.sub(r'[^A-Za-z0-9_]', '_', step.name)}\n{step.text()}" for step in steps]
-        needs = dict.fromkeys(step.scratch for step in steps if step.scratch)
-        return _PROGRAM.format(
-            count=len(below),
-            plan=_indent(*plan),
-            steps=_indent("\nacc_wait(team);\n\n".join(texts)),
-            scratch=_indent(*(f"scratch = acc_max(scratch, {need});" for need in needs)),
+    def _fields(self, launch: Launch) -> list[str]:
+        views = itertools.chain(
+            launch.operands.items(), zip(launch.kernel.results, launch.results, strict=True)
         )
+        fields = {name: self._view(memory) for name, memory in views}
+        fields |= {name: self._literal(value) for name, value in launch.kernel.fields.items()}
+        if launch.epilogue:
+            fields["epilogue"] = self._closure("epilogue", launch.epilogue)
+        return [f".{name} = {text}" for name, text in fields.items()]
 
+    def _literal(self, value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"{{{', '.join(map(self._literal, value))}}}"
+        return spelling.number(value) if isinstance(value, int | float) else self._size(value)
 
-def _indent(*lines: str) -> str:
-    return textwrap.indent("\n".join(lines), "  ")
+    def _view(self, memory: Strided) -> str:
+        address = self._address(memory.buffer)
+        if memory.offset != 0:
+            address += f" + {self._size(memory.offset * memory.buffer.dtype.itemsize)}"
+        return f"{{{address}, {self._literal(memory.strides[:5] or (0,))}}}"
+
+    def _address(self, buffer: Buffer) -> str:
+        if buffer.role == "temporary":
+            return f"ARENA({self._slot_numbers[buffer]})"
+        return {
+            "status": "call->arena",
+            "weight": f"call->weights[{buffer.number}]",
+            "input": f"call->tensors[{buffer.number}]",
+            "output": f"call->tensors[{self._inputs + buffer.number}]",
+        }[buffer.role]
+
+    def _closure(self, kind: str, loop: Loop) -> str:
+        nest = Nest(loop, self._size, self._sample, self._lanes, is_epilogue=kind == "epilogue")
+        key = (kind, *nest.lines)
+        if key not in self._functions:
+            name = self._functions[key] = f"{kind}_{len(self._functions)}"
+            head = f"void {name}({_PARAMETERS[kind]})"
+            self._declarations.append(f"{head};")
+            self._definitions.append(
+                f"{spelling.comment(loop.nodes)}\n{spelling.block(head, nest.lines)}"
+            )
+        buffers = ", ".join(map(self._address, nest.buffers))
+        return f"{{{self._functions[key]}, sizes, (void *[]){{{buffers}}}}}"

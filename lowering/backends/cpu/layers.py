@@ -1,4 +1,4 @@
-"""Converters that call the hand-written kernels: convolution, linear layers and pooling."""
+"""Converters for linear layers and convolutions."""
 
 from __future__ import annotations
 
@@ -6,153 +6,159 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering import Weights, argument_in, is_weight, rank_in
+from lowering import is_weight
 from lowering.backends.cpu import costs, packing
-from lowering.backends.cpu.builder import CpuBuilder, Operand, backend
-from lowering.backends.cpu.emit import number
-from lowering.backends.cpu.memory import CHANNELS_LAST, View
-from passes.shapes import shape_of, sizes
-from passes.shapes.sizes import Shape
+from lowering.backends.cpu.builder import NO_AXIS, NO_CLAMP, CpuBuilder, backend
+from lowering.loops import views
+from lowering.loops.arrays import Array
+from lowering.loops.builder import are_weights, is_empty
+from lowering.loops.ops import labelled, products
+from lowering.loops.ops.movement import Axis, overlapped
+from lowering.loops.ops.pointwise import activated
+from lowering.loops.ops.table import is_floating, is_never_empty, is_number
+from passes.shapes import shape_of
 
-_Pair = Sequence[Any]
+_IS_A_CONVOLUTION = [
+    is_floating,
+    is_weight("weight"),
+    is_never_empty("weight"),
+    is_number("groups"),
+]
 
 
-def _window(builder: CpuBuilder, shape: Shape, out_shape: Shape, *geometry: _Pair) -> str:
-    """An `acc_window`, from NCHW shapes and the kernel, stride, padding and dilation."""
-
-    def braced(*values: Any) -> str:
-        return f"{{{', '.join(map(builder.c.size, values))}}}"
-
-    y, x = (braced(*axis) for axis in zip(shape[2:], out_shape[2:], *geometry, strict=True))
-    return f"&(acc_window){braced(shape[0], shape[1], out_shape[1])[:-1]}, {y}, {x}}}"
-
-
-def _bounds(activation: Any) -> tuple[float, float] | None:
-    """The clamp that an activation is, if it is one."""
-    name, options = activation or ("identity", {})
+def _split(activation: Any) -> tuple[Sequence[float], Any]:
+    """(the clamp that a kernel applies itself, what is left for its epilogue)."""
+    name, options = activation or (None, {})
     if name == "hardtanh":
-        return options["min_val"], options["max_val"]
-    return {"identity": (-math.inf, math.inf), "relu": (0.0, math.inf)}.get(name)
+        return (options["min_val"], options["max_val"]), None
+    return ((0, math.inf), None) if name == "relu" else (NO_CLAMP, activation)
 
 
-def _fits_the_epilogue(node: fx.Node) -> str | None:
-    kwargs: Any = node.kwargs
-    if _bounds(kwargs.get("activation")) is None:
-        return f"its activation is {kwargs['activation'][0]}"
-    weight = shape_of(kwargs["weight"])
-    if kwargs["bias"] is not None and shape_of(kwargs["bias"]) != weight[:1]:
-        return "its bias is not one value a channel"
-    return "its weight is empty" if 0 in weight else None
+@backend.converter(ops.linear, ops.fused_linear)
+@labelled
+def _linear(b: CpuBuilder, *, input: Array, weight: Array, bias: Any, **epilogue: Any) -> Array:
+    is_plain = weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1])
+    is_float = input.dtype.is_floating_point
+    if not (is_plain and is_float and are_weights(weight)) or is_empty(input, weight):
+        return products.linear(b, input=input, weight=weight, bias=bias, **epilogue)
+    clamp, rest = _split(epilogue.get("activation"))
+    return activated(
+        b.linear(input, weight, bias=bias, residual=epilogue.get("residual"), clamp=clamp), rest
+    )
 
 
-def _product(
-    builder: CpuBuilder,
-    window: str,
-    tile: int | None,
-    input: View,
-    out: View,
-    layer: dict[str, Any],
-) -> View:
-    """Call the direct kernel, or Winograd's if there is a `tile`."""
-    weight, bias, panel = layer["weight"], layer["bias"], builder.panel
-
-    def pack(weights: Weights) -> torch.Tensor:
-        tensor = weights[weight]
-        return packing.winograd(tensor, tile, panel) if tile else packing.direct(tensor, panel)
-
-    def pack_bias(weights: Weights) -> torch.Tensor:
-        zeros = torch.zeros(weight.shape[0], dtype=torch.float32, device="cpu")
-        return packing.padded(weights[bias] if bias else zeros, panel)
-
-    packed = builder.packed((weight, tile), pack)
-    biases = builder.packed(("bias", bias or weight.shape[0]), pack_bias)
-    residual = layer.get("residual") and builder.dense(layer["residual"], layer["order"])
-    low, high = map(number, _bounds(layer.get("activation")) or ())
-    kernel, shape = ("acc_winograd", f"{window}, {tile}") if tile else ("acc_conv", window)
-
-    def call() -> str:
-        at = builder.c.pointer
-        epilogue = f"&(acc_epilogue){{{at(biases)}, {at(residual)}, {low}, {high}}}"
-        return f"{kernel}(team, {shape},\n    {at(input)}, {at(packed)},\n    {epilogue}, {at(out)}, scratch);"
-
-    builder.step([input, residual, out], call, scratch=f"{kernel}_scratch({shape}, threads)")
-    return out
+def _has_fixed_window(node: Any) -> str | None:
+    window = [n for name in ("stride", "padding", "dilation") for n in node.kwargs[name]]
+    if any(isinstance(number, fx.Node) for number in window):
+        return "its window is computed at run time"
+    return "its input is empty" if 0 in shape_of(node.kwargs["input"]) else None
 
 
-_IS_A_LAYER = [is_weight("weight", "bias"), _fits_the_epilogue]
-
-
-@backend.converter(ops.linear, ops.fused_linear, requires=[rank_in("weight", 2), *_IS_A_LAYER])
-def _linear(builder: CpuBuilder, *, input: Operand, **layer: Any) -> View:
-    out = builder.allocate(builder.result.shape)
-    rows = sizes.product(out.shape[:-1])
-    shapes = [(rows, features, 1, 1) for features in reversed(layer["weight"].shape)]
-    window = _window(builder, *shapes, (1, 1), (1, 1), (0, 0), (1, 1))
-    return _product(builder, window, None, builder.dense(input), out, layer | {"order": None})
+def _batched(array: Array, weight: Array) -> Array:
+    """[batch][places...][channel]"""
+    return views.moved(views.reshaped(array, (1, *array.shape)[-weight.rank :]), 1, -1)
 
 
 @backend.converter(
+    ops.conv1d,
     ops.conv2d,
+    ops.conv3d,
     ops.fused_conv2d,
-    requires=[rank_in("input", 4), argument_in("groups", 1), *_IS_A_LAYER],
+    requires=[*_IS_A_CONVOLUTION, _has_fixed_window],
 )
-def _conv2d(
-    builder: CpuBuilder,
+@labelled
+def _convolution(
+    b: CpuBuilder,
     *,
-    input: Operand,
-    stride: _Pair,
-    padding: _Pair,
-    dilation: _Pair,
-    **layer: Any,
-) -> View:
-    out_channels, channels, *kernel = layer["weight"].shape
-    if channels < builder.lanes and any(padding) and dilation[1] == 1:
+    input: Array,
+    weight: Array,
+    bias: Array | None,
+    groups: int,
+    residual: Array | None = None,
+    activation: Any = None,
+    **window: Any,
+) -> Array:
+    out_channels, channels, *kernel = weight.shape
+    image, padding = _batched(input, weight), window["padding"]
+    if groups == 1 and channels < b.vectors.lanes and any(padding):
         # With the padding made real, a row of the kernel is one long run, not several tiny ones.
-        image, padding = _padded(builder, builder.view(input), padding), (0, 0)
-    else:
-        image = builder.dense(input, CHANNELS_LAST)
-    out = builder.allocate(builder.result.shape, CHANNELS_LAST)
-    tile = None
-    whole_vectors = channels % builder.lanes == out_channels % builder.lanes == 0
-    if (*kernel, *stride, *dilation) == (3, 3, 1, 1, 1, 1) and whole_vectors:
-        images, _, height, width = map(builder.sample, out.shape)
-        tile = costs.winograd_tile(images, height, width, channels, out_channels)
-    window = _window(builder, image.shape, out.shape, kernel, stride, padding, dilation)
-    return _product(builder, window, tile, image, out, layer | {"order": CHANNELS_LAST})
+        margins = [(0, 0), *((cells, cells) for cells in padding), (0, 0)]
+        image, padding = (
+            views.padded(image, margins, 0, tuple(range(image.rank))),
+            (0,) * len(kernel),
+        )
+    batch, *cells, all_channels = image.shape
+    places = b.result.shape[-len(kernel) :]
+    axes = zip(cells, places, kernel, window["stride"], padding, window["dilation"], strict=True)
+    fields: dict[str, Any] = dict(zip("zyx", [NO_AXIS, NO_AXIS, *axes][-3:], strict=True))
+    fields |= {"batch": batch, "groups": groups, "channels": channels}
+    fields |= {"out_channels": out_channels // groups}
+    name, packed = _algorithm(b, weight, fields)
+    clamp, rest = _split(activation)
+    result = b.layer(
+        name,
+        fields,
+        views.reshaped(image, (batch, *(1, 1, *cells)[-3:], all_channels)),
+        packed,
+        (batch, *places, out_channels),
+        bias=bias,
+        residual=residual and _batched(residual, weight),
+        clamp=clamp,
+    )
+    return activated(views.reshaped(views.moved(result, -1, 1), b.result.shape), rest)
 
 
-def _padded(builder: CpuBuilder, image: View, padding: _Pair) -> View:
-    batch, channels, height, width = image.shape
-    shape = (batch, channels, height + 2 * padding[0], width + 2 * padding[1])
-    canvas = builder.loop(builder.allocate(shape, CHANNELS_LAST), "0")
-    builder.loop(canvas.narrowed(2, padding[0], height).narrowed(3, padding[1], width), "x0", image)
-    return canvas
+def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, Array]:
+    """The kernel for a job, which is completed here, and its weights."""
+    groups, channels, out_channels = job["groups"], job["channels"], job["out_channels"]
+    lanes, is_flat = b.vectors.lanes, job["z"] == NO_AXIS
+    if is_flat and groups > 1 and channels == out_channels and lanes % channels == 0:
+        return "depthwise", packing.depthwise(b, weight, lanes)
+    panel = job["panel"] = b.vectors.panel_for(out_channels)
+    (_, height, *y), (_, width, *x) = job["y"], job["x"]
+    is_3x3 = is_flat and all(
+        (k, stride, dilation) == (3, 1, 1) for k, stride, _, dilation in (y, x)
+    )
+    if is_3x3 and groups == 1 and channels % lanes == out_channels % lanes == 0:
+        images, height, width = map(b.sample, (job["batch"], height, width))
+        if tile := costs.winograd_tile(images, height, width, channels, out_channels):
+            job["tile"] = tile
+            return "winograd", packing.winograd(b, weight, tile, panel)
+    return "conv", packing.direct(b, weight, groups, panel)
 
 
 @backend.converter(
-    ops.max_pool2d,
-    ops.avg_pool2d,
-    ops.adaptive_avg_pool2d,
-    requires=[rank_in("input", 4), argument_in("divisor_override", None)],
+    ops.conv_transpose1d,
+    ops.conv_transpose2d,
+    ops.conv_transpose3d,
+    requires=[*_IS_A_CONVOLUTION, _has_fixed_window],
 )
-def _pool(builder: CpuBuilder, *, input: Operand, **options: Any) -> View:
-    if builder.node.target is ops.max_pool2d:
-        kind = "ACC_POOL_MAX"
-    elif builder.node.target is ops.avg_pool2d:
-        kind = "ACC_POOL_MEAN_WITH_PADDING" if options["count_include_pad"] else "ACC_POOL_MEAN"
-    else:
-        kind = "ACC_POOL_ADAPTIVE_MEAN"
-    image = builder.dense(input, CHANNELS_LAST)
-    out = builder.allocate(builder.result.shape, CHANNELS_LAST)
-    geometry = (
-        options.get(name, (1, 1)) for name in ("kernel_size", "stride", "padding", "dilation")
+@labelled
+def _transposed(
+    b: CpuBuilder, *, input: Array, weight: Array, bias: Array | None, groups: int, **window: Any
+) -> Array:
+    """A product gives each pixel's patch of the output, and a loop adds up the patches."""
+    _, out_channels, *kernel = weight.shape
+    rank, image = len(kernel), _batched(input, weight)
+    batch, *places, channels = image.shape
+    pixels, columns = batch * math.prod(places), out_channels * math.prod(kernel)
+    panel = b.vectors.panel_for(columns)
+    fields = {"batch": 1, "groups": groups, "channels": channels // groups, "out_channels": columns}
+    fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": (pixels, pixels, 1, 1, 0, 1), "panel": panel}
+    patches = b.layer(
+        "conv",
+        fields,
+        views.reshaped(image, (1, 1, 1, pixels, channels)),
+        packing.direct(b, weight, groups, panel, is_transposed=True),
+        (pixels, groups * columns),
     )
-    window, at = _window(builder, image.shape, out.shape, *geometry), builder.c.pointer
-    builder.step(
-        [image, out], lambda: f"acc_pool(team, {window},\n    {kind}, {at(image)}, {at(out)});"
-    )
-    return out
+    patches = views.reshaped(patches, (batch, *places, groups, *kernel, out_channels))
+    taps = range(rank + 2, 2 * rank + 2)
+    patches = views.permuted(patches, (0, rank + 1, -1, *taps, *range(1, rank + 1)))
+    geometry = (window[name] for name in ("stride", "padding", "dilation"))
+    summed = overlapped(patches, list(map(Axis, b.result.shape[-rank:], kernel, *geometry)))
+    bias = bias and views.reshaped(bias, (*bias.shape, *[1] * rank))
+    return products.summed(views.reshaped(summed, b.result.shape), bias)

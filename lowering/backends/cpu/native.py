@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import itertools
+import mmap
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from acc.errors import RunError
 from acc.torch_private import native_library_path
+from lowering import KernelTime, Weights
 from lowering.kit import Binding
+from lowering.loops.arrays import Given
+from lowering.loops.builder import Fault, PlainWeight, Port
 from passes.shapes import sizes
-from passes.shapes.sizes import Shape
 
-_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+_HUGE_PAGE = 2 << 20
+_WORTH_SHARING = 1 << 16  # bytes of a weight that is used as it is; smaller ones are copied
+_MAX_PLANS = 256
+_CPU = torch.device("cpu")
 _forked = False
 
 
@@ -42,77 +51,123 @@ def _openmp() -> Any:
     return (ctypes.c_void_p * len(addresses))(*addresses)
 
 
+def _allocate(length: int) -> Tensor:
+    """Bytes, aligned to a cache line. Huge pages spare a large block most of its TLB misses."""
+    if length < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(length, dtype=torch.uint8, device="cpu")
+    pages = mmap.mmap(-1, (length // _HUGE_PAGE + 2) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block = torch.frombuffer(pages, dtype=torch.uint8)
+    return block[-block.data_ptr() % _HUGE_PAGE :][:length]
+
+
+def stored_weights(arrays: Sequence[Given], weights: Weights) -> list[Tensor]:
+    """Dense, and one after another as they are used, so that a prefetch runs on into the next."""
+    lengths = [sizes.product(array.shape) * array.dtype.itemsize for array in arrays]
+    are_shared = [
+        isinstance(array.source, PlainWeight) and length >= _WORTH_SHARING
+        for array, length in zip(arrays, lengths, strict=True)
+    ]
+    spans = (
+        0 if shared else -(-n // 64) * 64 for n, shared in zip(lengths, are_shared, strict=True)
+    )
+    *starts, total = 0, *itertools.accumulate(spans)
+    block, stored = _allocate(total), []
+    for array, start, length, is_shared in zip(arrays, starts, lengths, are_shared, strict=True):
+        tensor = array.source(weights)
+        if is_shared:
+            stored.append(tensor.resolve_neg().contiguous())
+        else:
+            place = block[start : start + length].view(array.dtype)
+            stored.append(place.view(tensor.shape).copy_(tensor))
+    return stored
+
+
 @dataclass(frozen=True)
-class Layout:
-    """A dense float32 tensor: its shape, and its dims from the outermost in memory."""
+class Interface:
+    symbols: Mapping[Any, Binding]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    faults: Sequence[Fault]
+    steps: Sequence[tuple[str, tuple[str, ...]]]  # each one's kernel and nodes
+    offsets: int  # how many `acc_plan` fills in
 
-    shape: Shape
-    order: tuple[int, ...]
 
+class _Plan(NamedTuple):
+    """What follows from the sizes of a call and the number of threads."""
 
-def _pointers(tensors: Sequence[Tensor]) -> Any:
-    return (ctypes.c_void_p * len(tensors))(*[tensor.data_ptr() for tensor in tensors])
+    head: tuple[int, ...]  # the fields of `acc_call` before the arena
+    arena_bytes: int
+    outputs: list[tuple[list[int], tuple[int, ...], torch.dtype]]
+    held: Any  # the memory that `head` points to
 
 
 class NativeProgram:
     """Safe to call from many threads: each call has an arena of its own, and holds no GIL."""
 
-    def __init__(
-        self,
-        library: ctypes.CDLL,
-        weights: list[Tensor],
-        symbols: dict[Any, Binding],
-        inputs: list[Layout],
-        outputs: list[Layout],
-    ) -> None:
-        self._run, self._arena_floats = library.acc_run, library.acc_arena_floats
-        self._run.argtypes = [*[ctypes.c_void_p] * 5, ctypes.c_int, ctypes.c_void_p]
-        self._arena_floats.restype = ctypes.c_int64
-        self._weights, self._weight_pointers = weights, _pointers(weights)
-        self._symbols, self._outputs = symbols, outputs
-        self._orders = [None if list(x.order) == sorted(x.order) else x.order for x in inputs]
-        self._idle_arenas: list[
-            Tensor
-        ] = []  # reused, since fresh pages cost more than small models
-        self._sized = functools.lru_cache(maxsize=64)(self._at_sizes)
+    def __init__(self, library: ctypes.CDLL, interface: Interface, weights: list[Tensor]) -> None:
+        self._library, self._interface, self._weights = library, interface, weights
+        self._program = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
+        for function in (library.acc_plan, library.acc_run):
+            function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_int64
+        self._pointers = (ctypes.c_void_p * len(weights))(*map(Tensor.data_ptr, weights))
+        self._tensors = len(interface.inputs) + len(interface.outputs)
+        self._pack = struct.Struct(f"{7 + self._tensors}Q").pack
+        self._bindings = list(interface.symbols.values())
+        self._orders = [
+            None if list(x.order) == sorted(x.order) else x.order for x in interface.inputs
+        ]
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+        # Reused, since fresh pages cost more than a small model does.
+        self._idle_arenas: list[tuple[int, int, Tensor]] = []
 
-    def _at_sizes(self, values: tuple[int, ...], threads: int) -> tuple[Any, int, list[Any]]:
-        """(the sizes for C, the arena's length, each output's shape and strides)."""
-        known = dict(zip(self._symbols, values, strict=True))
-        outputs = []
-        for layout in self._outputs:
-            shape = [sizes.evaluate(size, known) for size in layout.shape]
-            outputs.append(
-                (shape, torch.empty_permuted(shape, layout.order, device="meta").stride())
-            )
-        array = (ctypes.c_int64 * len(values))(*values)
-        return array, self._arena_floats(array, threads), outputs
-
-    def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        openmp = _openmp()
-        threads = 1 if _forked or openmp is None else torch.get_num_threads()
-        values = tuple([binding.read(inputs) for binding in self._symbols.values()])
-        array, floats, layouts = self._sized(values, threads)
+    def __call__(self, *inputs: Tensor, seconds: int = 0) -> list[Tensor]:
+        key = (1 if _forked else torch.get_num_threads(), *[b.read(inputs) for b in self._bindings])
+        head, needed, layouts, _held = self._plans.get(key) or self._plan(key)
         dense = [
             (tensor if order is None else tensor.permute(order)).resolve_neg().contiguous()
             for tensor, order in zip(inputs, self._orders, strict=True)
         ]
         outputs = [
-            torch.empty_strided(*layout, dtype=torch.float32, device="cpu") for layout in layouts
+            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            for shape, strides, dtype in layouts
         ]
-        arena = self._take_arena(floats)
-        pointers = (self._weight_pointers, _pointers(dense), _pointers(outputs), arena.data_ptr())
-        status = self._run(array, *pointers, threads, openmp)
-        self._idle_arenas.append(arena)
-        if status:
-            raise RunError(f"the native program failed with status {status}")
-        return outputs
-
-    def _take_arena(self, floats: int) -> Tensor:
         try:
             arena = self._idle_arenas.pop()
         except IndexError:
             arena = None
-        if arena is None or arena.shape[0] < floats:
-            arena = torch.empty(floats, dtype=torch.float32, device="cpu")
-        return arena
+        if arena is None or arena[0] < needed:
+            block = _allocate(needed)
+            arena = needed, block.data_ptr(), block
+        call = self._pack(*head, arena[1], seconds, *map(Tensor.data_ptr, dense + outputs))
+        status = self._library.acc_run(self._program, call)
+        self._idle_arenas.append(arena)
+        if status:
+            raise self._interface.faults[status - 1].error()
+        return outputs
+
+    def profile(self, *inputs: Tensor) -> list[KernelTime]:
+        clock = (ctypes.c_double * (len(self._interface.steps) + 1))()
+        self(*inputs, seconds=ctypes.addressof(clock))
+        spans = zip(self._interface.steps, itertools.pairwise(clock), strict=True)
+        return [KernelTime(*step, end - start) for step, (start, end) in spans]
+
+    def _plan(self, key: tuple[int, ...]) -> _Plan:
+        (threads, *values), openmp = key, _openmp()
+        known = dict(zip(self._interface.symbols, values, strict=True))
+        outputs = []
+        for port in self._interface.outputs:
+            shape = [sizes.evaluate(size, known) for size in port.shape]
+            strides = torch.empty_permuted(shape, port.order, device="meta").stride()
+            outputs.append((shape, strides, port.dtype))
+        held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self._interface.offsets)()
+        team = (ctypes.addressof(openmp), threads) if openmp else (0, 1)
+        head = (*team, *map(ctypes.addressof, (*held, self._pointers)))
+        unread = 64  # planning works out addresses, and follows none
+        call = self._pack(*head, unread, 0, *[unread] * self._tensors)
+        plan = _Plan(head, self._library.acc_plan(self._program, call), outputs, held)
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
+        return plan

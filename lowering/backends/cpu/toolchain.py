@@ -21,7 +21,11 @@ from pathlib import Path
 from acc.errors import BuildError, UsageError
 
 KERNELS = Path(__file__).with_name("kernels")
-FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
+# Hidden, because libgomp has an `acc_wait` of its own, for OpenACC.
+FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
+# Generated arithmetic rounds and wraps as eager's does, one op at a time.
+LOOP_FLAGS = ("-ffp-contract=off", "-fwrapv")
+STEP_FLAGS = ("-O0",)  # the steps only fill in structs, and optimizing them takes seconds
 INSTRUCTION_SETS = {
     "native": ("-mcpu=native",)
     if platform.machine() in ("arm64", "aarch64")
@@ -55,16 +59,30 @@ class Toolchain:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(pool.map(build, sorted(KERNELS.glob("*.c"))))
 
-    def library(self, source: str) -> ctypes.CDLL:
+    def library(self, loops: str = "", steps: str = "") -> ctypes.CDLL:
         """Compile generated code, link it with the kernels, and load it."""
 
         def build(out: Path) -> None:
-            file = out.with_name("program.c")
-            file.write_text(source, encoding="utf-8")
-            options = ("-O3", "-shared", f"-I{KERNELS}", "-o", out)
-            _run(*self.command, *options, file, *self.kernel_objects(), "-lm")
+            def compiled(name: str, source: str, options: tuple[str, ...]) -> Path:
+                (file := out.with_name(f"{name}.c")).write_text(source, encoding="utf-8")
+                _run(
+                    *self.command,
+                    *options,
+                    f"-I{KERNELS}",
+                    "-c",
+                    file,
+                    "-o",
+                    file.with_suffix(".o"),
+                )
+                return file.with_suffix(".o")
 
-        path = _cached(f"program-{_digest(self.identity, source)}.so", build)
+            with ThreadPoolExecutor() as pool:
+                parts = ("loops", "steps"), (loops, steps), (LOOP_FLAGS, STEP_FLAGS)
+                objects = [*pool.map(compiled, *parts), *self.kernel_objects()]
+            _run(*self.command, "-shared", "-o", out, *objects, "-lm")
+
+        name = f"program-{_digest(self.identity, *LOOP_FLAGS, *STEP_FLAGS, loops, steps)}.so"
+        path = _cached(name, build)
         try:
             return ctypes.CDLL(str(path))
         except OSError as error:

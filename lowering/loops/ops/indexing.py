@@ -125,6 +125,24 @@ def _embedding(b: LoopBuilder, *, input: Array, weight: Array) -> Array:
     return views.indexed(weight, b.result.shape, lambda i: (rows[i[:-1]], i[-1]))
 
 
+def bag_bounds(b: LoopBuilder, input: Array, offsets: Array | None) -> Array:
+    """Where each bag of an `embedding_bag` starts in its flattened input, and the last one ends."""
+    bags, count = b.result.shape[0], sizes.product(input.shape)
+    if offsets is None:
+        return Computed((bags + 1,), expr.INDEX, lambda i: i[0] * input.shape[1])
+    starts, given = views.cast(offsets, expr.INDEX), offsets.shape[0]
+
+    def bound(at: Expr) -> Expr:
+        return where(at < given, starts[(expr.clamped(at, given),)], expr.const(count))
+
+    def is_bad(index: Index) -> Expr:
+        is_late = apply("ne", bound(expr.const(0)), 0)
+        return is_late | (bound(index[0]) > bound(index[0] + 1))
+
+    b.check((given,), is_bad, "the offsets do not rise from 0 to at most the number of indices")
+    return Computed((bags + 1,), expr.INDEX, lambda i: expr.clamped(bound(i[0]), count + 1))
+
+
 def _along(b: LoopBuilder, input: Array, dim: int, index: Array) -> Callable[[Array], Array]:
     """The function `array -> array.index_select(dim, index)`."""
     rows = positions(b, views.reshaped(index, [sizes.product(index.shape)]), input.shape[dim])

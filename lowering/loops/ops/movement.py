@@ -12,10 +12,10 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering.loops import expr, views
-from lowering.loops.arrays import Array, Index
+from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
-from lowering.loops.ops.table import has_dims, is_floating, lowers, result
+from lowering.loops.ops.table import has_dims, is_floating, is_never_empty, lowers, result, widened
 from passes import analysis
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
@@ -27,12 +27,7 @@ def _identity(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
     return input  # layouts are the schedule's choice, and each output gets memory of its own
 
 
-def _stays_on_its_device(node: Any) -> str | None:
-    devices = {getattr(n.meta["tensor_meta"], "device", None) for n in (node, node.kwargs["input"])}
-    return None if len(devices) == 1 else "it moves a tensor to another device"
-
-
-@lowers(ops.to_dtype, requires=[_stays_on_its_device])
+@lowers(ops.to_dtype)
 def _to_dtype(b: LoopBuilder, *, input: Array, dtype: torch.dtype | None, **_: Any) -> Array:
     return views.cast(input, dtype or input.dtype)
 
@@ -225,6 +220,42 @@ def _im2col(
         return cell_or(input, (*index[:-2], channel), [y.cell(row, i), x.cell(column, j)], 0)
 
     return result(b, patch)
+
+
+def overlapped(patches: Array, axes: Sequence[Axis]) -> Array:
+    """Undo the sliding of a window: add each tap of each place to the cell that it lies on.
+
+    `patches` is [lead..., taps..., places...], and the result is [lead..., cells...].
+    """
+    rank, dtype = len(axes), patches.dtype
+    # Without dilation, only every stride-th tap can lie on a given cell.
+    steps = [axis.stride if axis.dilation == 1 else 1 for axis in axes]
+    counts = [-(-axis.kernel // step) for axis, step in zip(axes, steps, strict=True)]
+
+    def total(index: Index) -> Expr:
+        def term(turns: Index) -> Expr:
+            inside, taps, places = expr.const(True, torch.bool), [], []
+            for axis, step, turn, cell in zip(axes, steps, turns, index[-rank:], strict=True):
+                taps.append((cell + axis.padding) % step + turn * step)
+                # Kept from going negative, by a whole number of strides.
+                spare = 0 if step == axis.stride == axis.kernel else axis.kernel * axis.dilation
+                start = cell + axis.padding - taps[-1] * axis.dilation + spare * axis.stride
+                places.append(start // axis.stride - spare)
+                inside &= start % axis.stride <= 0
+            value = cell_or(patches, index[:-rank], [*taps, *places], 0)
+            return where(inside, value, 0).to(widened(dtype))
+
+        return expr.reduce("add", counts, term).to(dtype)
+
+    return Computed((*patches.shape[: -2 * rank], *(axis.size for axis in axes)), dtype, total)
+
+
+@lowers(ops.col2im, requires=[is_floating, is_never_empty("input")])
+def _col2im(b: LoopBuilder, *, input: Array, output_size: Any, **window: Any) -> Array:
+    geometry = (window[name] for name in ("kernel_size", "stride", "padding", "dilation"))
+    y, x = map(Axis, output_size, *geometry)
+    shape = (*b.result.shape[:-2], y.kernel, x.kernel, y.places, x.places)
+    return overlapped(views.reshaped(input, shape), [y, x])
 
 
 @lowers(ops.full, ops.full_like)

@@ -131,8 +131,8 @@ FORMULAS: dict[str, Formula] = {
     "mish": lambda x: x * apply("tanh", _softplus(x)),
     "softplus": _softplus,
     "logsigmoid": lambda x: minimum(x, 0) - apply("log1p", exp(-apply("abs", x))),
-    "hardsigmoid": lambda x: _hard_gate(x) / 6,
-    "hardswish": lambda x: x * _hard_gate(x) / 6,
+    "hardsigmoid": lambda x: _hard_gate(x) * (1 / 6),
+    "hardswish": lambda x: x * _hard_gate(x) * (1 / 6),
     "hardtanh": lambda x, *, min_val, max_val: minimum(maximum(x, min_val), max_val),
 }
 del FORMULAS["pow"]  # it has a converter of its own

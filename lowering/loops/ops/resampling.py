@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +26,15 @@ from passes.shapes.sizes import Size
 
 FLOAT = torch.float32
 POOLS = [is_floating, is_never_empty("input")]
+_MAX_UNROLLED = 9
+
+
+def _joined(op: str, extents: Sequence[Size], term: Callable[[Index], Expr]) -> Expr:
+    """A small window is written out, so that its addresses are worked out once for all channels."""
+    if not sizes.is_static(*extents) or math.prod(extents) > _MAX_UNROLLED:
+        return expr.reduce(op, extents, term)
+    terms = (term(tuple(map(expr.const, taps))) for taps in itertools.product(*map(range, extents)))
+    return functools.reduce(functools.partial(apply, op), terms)
 
 
 @lowers(
@@ -46,7 +55,7 @@ def pool(
             value = cell_or(input, index[:-rank], cells, -math.inf if is_max else 0)
             return value.to(widened(input.dtype))
 
-        total = expr.reduce("maximum" if is_max else "add", kernel_size, cell)
+        total = _joined("maximum" if is_max else "add", kernel_size, cell)
         if is_max:
             return total
         count = expr.const(1)

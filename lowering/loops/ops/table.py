@@ -81,6 +81,11 @@ def has_dims(node: fx.Node) -> str | None:
     return None if symbolic(node.kwargs["input"]).rank else "its input has no dims"  # type: ignore[arg-type]
 
 
+def is_strided(node: fx.Node) -> str | None:
+    tensors = [n for n in (node, *node.all_input_nodes) if analysis.dtype_of(n)]
+    return None if all(map(analysis.is_dense, tensors)) else "a tensor is not strided"
+
+
 def is_floating(node: fx.Node) -> str | None:
     dtypes = (t.dtype for t in analysis.tensors_of(symbolic(node)))
     return next((f"it gives {t}" for t in dtypes if t and not t.is_floating_point), None)

@@ -1,96 +1,155 @@
 // Direct convolution as a matrix product: a row for each output pixel, and no copy of the input.
 //
-// Pixels are taken in blocks whose input stays in cache while every panel of weights passes.
-// Threads split the pixels or, when the weights are the larger operand, the panels.
+// Pixels are taken in blocks, over which every panel of weights passes. Threads split the pixels,
+// the panels or both, whichever moves less memory.
 #include "gemm.h"
 
-#ifndef BLOCK_BYTES
-#define BLOCK_BYTES (384 * 1024)
+#ifndef BLOCK_ROWS
+#define BLOCK_ROWS 240
 #endif
-#ifndef MAX_BLOCK_ROWS
-#define MAX_BLOCK_ROWS 240
-#endif
+#define TABLE_ENTRIES 16384  // the most pointers for a block, unless one pixel needs more
 
-// A pixel's input as runs of adjacent floats. With no padding or dilation along x, the pixels
-// under one row of the kernel are adjacent, and make a single run.
+// A pixel's input as runs of adjacent floats. Where the pixels under one row of the kernel are
+// adjacent, and none is padding, they make a single run.
 typedef struct {
-  int64_t per_row, taps, depth;
+  int64_t per_row, taps, depth, block;
 } runs;
 
-static runs runs_of(const acc_window *s) {
-  const int merged = s->x.padding == 0 && s->x.dilation == 1;
-  const int64_t per_row = merged ? 1 : s->x.kernel;
-  return (runs){per_row, s->y.kernel * per_row, s->channels * s->x.kernel / per_row};
+static runs runs_of(const acc_layer_job *l) {
+  const int is_dense = l->input.strides[3] * l->x.dilation == l->channels;
+  const int64_t per_row = is_dense && l->x.padding == 0 ? 1 : l->x.kernel;
+  const int64_t taps = l->z.kernel * l->y.kernel * per_row;
+  const int64_t block = acc_max(acc_min(TABLE_ENTRIES / taps, BLOCK_ROWS), 1);
+  return (runs){per_row, taps, l->channels * l->x.kernel / per_row, block};
 }
 
 // Each thread has a run of zeros to stand for the padding, then its block's table of pointers.
-static int64_t floats_per_thread(runs r) {
-  return acc_aligned(r.depth) + acc_aligned(r.taps * MAX_BLOCK_ROWS * sizeof(float *) / sizeof(float));
+static int64_t zeros_for(const acc_layer_job *l, runs r) {
+  const int is_padded = l->z.padding || l->y.padding || l->x.padding;
+  return is_padded ? acc_round_up((l->groups - 1) * l->channels + r.depth, LINE) : 0;
 }
 
-int64_t acc_conv_scratch(const acc_window *shape, int threads) {
-  return threads * floats_per_thread(runs_of(shape));
+static int64_t floats_per_thread(const acc_layer_job *l, runs r) {
+  return zeros_for(l, r) + acc_round_up(r.taps * r.block * sizeof(float *) / sizeof(float), LINE);
 }
 
-static void point_at_input(const acc_window *s, runs r, const float *input, const float *zeros,
-                           acc_range pixels, const float **table) {
-  const int64_t rows = pixels.end - pixels.begin;
-  int64_t x = pixels.begin % s->x.out_size, y = pixels.begin / s->x.out_size % s->y.out_size;
-  int64_t image = pixels.begin / s->x.out_size / s->y.out_size;
-  for (int64_t row = 0; row < rows; row++) {
-    for (int64_t i = 0; i < s->y.kernel; i++) {
-      const int64_t from_y = y * s->y.stride - s->y.padding + i * s->y.dilation;
-      for (int64_t j = 0; j < r.per_row; j++) {
-        const int64_t from_x = x * s->x.stride - s->x.padding + j * s->x.dilation;
-        const int inside = from_y >= 0 && from_y < s->y.size && from_x >= 0 && from_x < s->x.size;
-        const int64_t pixel = (image * s->y.size + from_y) * s->x.size + from_x;
-        table[(i * r.per_row + j) * rows + row] = inside ? input + pixel * s->channels : zeros;
+static int64_t scratch_for(const void *job, int threads) {
+  return threads * floats_per_thread(job, runs_of(job));
+}
+
+static inline int64_t cell_of(const acc_axis *axis, int64_t place, int64_t tap) {
+  return place * axis->stride + tap * axis->dilation - axis->padding;
+}
+
+static inline int is_inside(const acc_axis *axis, int64_t cell) { return cell >= 0 && cell < axis->size; }
+
+// One tap's pointers for some neighbouring pixels. `line` is null if it is padding.
+static inline void point_along(const acc_layer_job *l, const float *line, const float *zeros,
+                               int64_t tap, acc_range pixels, const float **entry) {
+  const int64_t stride = l->x.stride, step = l->input.strides[3];
+  const uint64_t size = line ? l->x.size : 0;
+  int64_t cell = cell_of(&l->x, pixels.begin, tap);
+  for (int64_t left = acc_length(pixels); left; left--, cell += stride) {
+    *entry++ = (uint64_t)cell < size ? line + cell * step : zeros;
+  }
+}
+
+static void point_at_input(const acc_layer_job *l, runs r, const float *zeros, acc_range pixels,
+                           const float **table) {
+  const int64_t *strides = l->input.strides, rows = acc_length(pixels);
+  int64_t x = pixels.begin % l->x.out_size, y = pixels.begin / l->x.out_size;
+  int64_t z = y / l->y.out_size, image = z / l->z.out_size;
+  y %= l->y.out_size, z %= l->z.out_size;
+  for (int64_t row = 0; row < rows;) {
+    const acc_range along = {x, acc_min(l->x.out_size, x + rows - row)};
+    const float **entry = table + row;
+    for (int64_t i = 0; i < l->z.kernel; i++) {
+      for (int64_t j = 0; j < l->y.kernel; j++) {
+        const int64_t from_z = cell_of(&l->z, z, i), from_y = cell_of(&l->y, y, j);
+        const float *line = NULL;
+        if (is_inside(&l->z, from_z) && is_inside(&l->y, from_y)) {
+          line = acc_matrix(&l->input, image, from_z) + from_y * strides[2];
+        }
+        for (int64_t k = 0; k < r.per_row; k++, entry += rows) point_along(l, line, zeros, k, along, entry);
       }
     }
-    if (++x < s->x.out_size) continue;
-    x = 0;
-    if (++y == s->y.out_size) y = 0, image++;
+    row += acc_length(along), x = 0;
+    if (++y == l->y.out_size) y = 0, z++;
+    if (z == l->z.out_size) z = 0, image++;
   }
 }
 
-void acc_conv(const acc_team *team, const acc_window *s, const float *input, const float *weights,
-              const acc_epilogue *epilogue, float *output, float *scratch) {
-  const runs r = runs_of(s);
-  float *zeros = scratch + team->index * floats_per_thread(r);
-  const float **table = (const float **)(zeros + acc_aligned(r.depth));
-  if (s->y.padding || s->x.padding) memset(zeros, 0, r.depth * sizeof(float));
+// Into how many parts to split the columns. The other factor of the team splits the pixels.
+static int column_parts(const acc_layer_job *l, runs r, int64_t pixels, int threads) {
+  int best = 1;
+  float least = __builtin_inff();
+  for (int parts = 1; parts <= threads; parts++) {
+    if (threads % parts) continue;
+    const float weights = (float)l->groups * l->out_channels * r.taps * r.depth / parts;
+    const float inputs = (float)acc_ceildiv(pixels, threads / parts) * r.depth * acc_ceildiv(l->groups, parts);
+    if (weights + inputs < least) least = weights + inputs, best = parts;
+  }
+  return best;
+}
 
-  const int64_t all_pixels = s->batch * s->y.out_size * s->x.out_size;
-  const int64_t all_panels = acc_ceildiv(s->out_channels, PANEL);
-  const int even_panels = all_panels % team->count == 0 || all_panels >= 4 * team->count;
-  const int few_pixels = all_pixels < TILE_ROWS * team->count;
-  const int split_panels = few_pixels || (even_panels && all_pixels < s->out_channels * r.taps);
-  const acc_range pixels = split_panels ? (acc_range){0, all_pixels} : acc_share(team, all_pixels);
-  const acc_range panels = split_panels ? acc_share(team, all_panels) : (acc_range){0, all_panels};
-
-  const int64_t fitting = BLOCK_BYTES / (r.depth * (int64_t)sizeof(float));
-  const int64_t most = acc_min(acc_max(fitting, 10 * TILE_ROWS), MAX_BLOCK_ROWS);
-  const int64_t blocks = acc_ceildiv(pixels.end - pixels.begin, most);
-  for (int64_t index = 0; index < blocks; index++) {
-    acc_range block = acc_part(pixels.end - pixels.begin, blocks, index);
-    block.begin += pixels.begin, block.end += pixels.begin;
-    point_at_input(s, r, input, zeros, block, table);
-    for (int64_t panel = panels.begin; panel < panels.end; panel++) {
-      const int64_t channel = panel * PANEL, at = block.begin * s->out_channels + channel;
-      acc_epilogue here = *epilogue;
-      here.bias += channel;
-      if (here.residual) here.residual += at;
+// Part `part` of a block's product. A panel on the border of two parts is split by its rows.
+static void multiply_block(const acc_layer_job *l, runs r, const float **table, acc_range block,
+                           int parts, int part) {
+  const int64_t rows = acc_length(block), padded = acc_round_up(l->out_channels, LANES);
+  const acc_range mine = acc_part((acc_range){0, l->groups * padded * rows}, parts, part);
+  const float *weights = l->weights.data;
+  int64_t passed = 0;
+  for (int64_t group = 0; group < l->groups; group++) {
+    for (int64_t first = 0; first < padded; first += l->panel, weights += r.taps * r.depth * l->panel) {
+      const int64_t width = acc_min(l->panel, padded - first), start = passed;
+      passed += width * rows;
+      if (passed <= mine.begin || start >= mine.end) continue;
+      const int64_t top = start < mine.begin ? (mine.begin - start) / width : 0;
+      const int64_t bottom = passed > mine.end ? (mine.end - start) / width : rows;
+      const int64_t pixel = block.begin + top, column = group * l->out_channels + first;
+      const int64_t columns = acc_min(width, l->out_channels - first);
       acc_multiply(&(acc_product){
-          .a = table,
-          .rows = block.end - block.begin,
+          .a = table + top,
+          .a_stride = rows,
+          .a_offset = group * l->channels,
+          .a_step = 1,
+          .rows = bottom - top,
           .taps = r.taps,
           .depth = r.depth,
-          .b = weights + channel * r.taps * r.depth,
-          .c = output + at,
-          .c_stride = s->out_channels,
-          .columns = acc_min(PANEL, s->out_channels - channel),
-          .epilogue = &here,
+          .b = weights,
+          .b_stride = l->panel,
+          .c = acc_row(&l->output, pixel) + column,
+          .c_stride = l->output.strides[0],
+          .columns = columns,
+          .bias = l->bias.data ? (const float *)l->bias.data + column : NULL,
+          .addend = l->residual.data ? acc_row(&l->residual, pixel) + column : NULL,
+          .addend_stride = l->residual.strides[0],
+          .clamps = l->low > -__builtin_inff() || l->high < __builtin_inff(),
+          .low = l->low,
+          .high = l->high,
+          .is_cold = 1,
       });
+      acc_finish(&l->epilogue, (acc_range){pixel, block.begin + bottom}, (acc_range){column, column + columns});
     }
   }
 }
+
+static void run(const acc_team *team, const void *job, float *scratch) {
+  const acc_layer_job *l = job;
+  const runs r = runs_of(l);
+  float *zeros = scratch + team->index * floats_per_thread(l, r);
+  const float **table = (const float **)(zeros + zeros_for(l, r));
+  memset(zeros, 0, zeros_for(l, r) * sizeof(float));
+
+  const acc_range all = {0, l->batch * l->z.out_size * l->y.out_size * l->x.out_size};
+  const int parts = column_parts(l, r, all.end, team->count);
+  const acc_range pixels = acc_part(all, team->count / parts, team->index / parts);
+  const int64_t blocks = acc_ceildiv(acc_length(pixels), r.block);
+  for (int64_t index = 0; index < blocks; index++) {
+    const acc_range block = acc_part(pixels, blocks, index);
+    point_at_input(l, r, zeros, block, table);
+    multiply_block(l, r, table, block, parts, team->index % parts);
+  }
+}
+
+const acc_kernel acc_conv = {run, scratch_for};

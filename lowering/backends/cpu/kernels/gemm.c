@@ -1,131 +1,172 @@
-// The register-tiled product. A tile is up to TILE_ROWS rows by TILE_VECTORS vectors.
+// The register-tiled product. A tile is some rows by up to TILE_VECTORS vectors.
 //
-// The weights are taken in slices that stay in cache while every row passes over them. Meanwhile
-// the next slice is prefetched, since at small batch sizes weights arrive from main memory.
+// B is taken in slices that stay in cache while every row passes over them. Meanwhile the next
+// slice is prefetched, since at small batch sizes weights arrive from main memory.
 #include "gemm.h"
 
-#ifndef SLICE_BYTES
-#define SLICE_BYTES (128 * 1024)
+#ifndef SLICE_FLOATS
+#define SLICE_FLOATS (32 * 1024)
 #endif
-#define ROW_BYTES (PANEL * (int64_t)sizeof(float))
+#define MAX_ROWS 8  // each takes a general register
+
+// The sums take three quarters of the vector registers.
+static inline int64_t most_rows(int64_t vectors) { return vectors == TILE_VECTORS ? 6 : MAX_ROWS; }
 
 typedef struct {
-  const float *const *a;
-  int64_t a_offset, a_stride, taps, depth;
-  const float *b;
-  float *c;
-  int64_t c_stride, columns;
-  int accumulate;  // add to what an earlier slice left in c
-  const float *bias, *residual;
-  int clamp;
-  float low, high;
-  const char *prefetch;
-  int64_t prefetch_step;
-} tile;
+  const char *next;
+  int64_t step;  // in bytes, for each row of B
+} prefetcher;
 
-INLINE void multiply_tile(const tile *t, const int rows, const int vectors) {
-  vec sum[TILE_ROWS][TILE_VECTORS];
-  const int64_t last = t->columns - (vectors - 1) * LANES;  // columns in the last vector
-  const int64_t c_stride = t->c_stride;
-  UNROLL for (int v = 0; v < vectors; v++) {
-    const vec start = t->bias ? vec_load(t->bias + v * LANES) : (vec){0};
-    UNROLL for (int r = 0; r < rows; r++) sum[r][v] = start;
-  }
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) {
-    __builtin_prefetch(t->c + r * c_stride + v * LANES, 1);
-    if (t->residual) __builtin_prefetch(t->residual + r * c_stride + v * LANES);
-  }
-
-  const float *b = t->b;
-  const char *prefetch = t->prefetch;
-  const int64_t depth = t->depth, prefetch_step = t->prefetch_step;
-  for (int64_t tap = 0; tap < t->taps; tap++) {
-    const float *a[TILE_ROWS];
-    UNROLL for (int r = 0; r < rows; r++) a[r] = t->a[tap * t->a_stride + r] + t->a_offset;
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++, b += PANEL) {
+INLINE void add_products(const acc_product *p, int64_t row, prefetcher *ahead, const int rows,
+                         const int vectors, vec sum[MAX_ROWS][TILE_VECTORS]) {
+  const float *b = p->b;
+  const char *next = ahead->next;
+  const int64_t a_step = p->a_step, b_stride = p->b_stride, step = ahead->step;
+  for (int64_t tap = 0; tap < p->taps; tap++) {
+    const float *a[MAX_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) a[r] = p->a[tap * p->a_stride + row + r];
+    int64_t k = p->a_offset, left = p->depth;
+    do {
       vec weights[TILE_VECTORS];
       UNROLL for (int v = 0; v < vectors; v++) weights[v] = vec_load(b + v * LANES);
-      __builtin_prefetch(prefetch, 0, 2);
-      prefetch += prefetch_step;
+      __builtin_prefetch(next, 0, 2);
       UNROLL for (int r = 0; r < rows; r++) {
         const vec x = vec_splat(a[r][k]);
-        UNROLL for (int v = 0; v < vectors; v++) sum[r][v] += x * weights[v];
+        UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = vec_fma(x, weights[v], sum[r][v]);
       }
+      k += a_step, b += b_stride, next += step;
+    } while (--left);
+  }
+  ahead->next = next;
+}
+
+INLINE void multiply_tile(const acc_product *p, int64_t row, prefetcher *ahead, const int rows,
+                          const int vectors) {
+  vec sum[MAX_ROWS][TILE_VECTORS];
+  const int64_t last = p->columns - (vectors - 1) * LANES;
+  UNROLL for (int v = 0; v < vectors; v++) {
+    const int64_t count = v == vectors - 1 ? last : LANES;
+    const vec start = p->bias ? vec_load_some(p->bias + v * LANES, count) : (vec){0};
+    UNROLL for (int r = 0; r < rows; r++) sum[r][v] = start;
+  }
+#ifndef NO_C_PREFETCH
+  const float *soon = p->c + row * p->c_stride;
+  UNROLL for (int r = 0; r < rows; r++, soon += p->c_stride) {
+    UNROLL for (int at = 0; at < vectors * LANES; at += LINE) __builtin_prefetch(soon + at, 1);
+  }
+#endif
+
+  add_products(p, row, ahead, rows, vectors, sum);
+
+  if (p->addend) {
+    const int64_t stride = p->addend_stride;
+    const float *addend = p->addend + row * stride;
+    UNROLL for (int r = 0; r < rows; r++, addend += stride) {
+      UNROLL for (int v = 0; v < vectors - 1; v++) sum[r][v] += vec_load(addend + v * LANES);
+      sum[r][vectors - 1] += vec_load_some(addend + (vectors - 1) * LANES, last);
     }
   }
-
-  float *const c = t->c;
-  const float *const residual = t->residual;
-  const int accumulate = t->accumulate, clamp = t->clamp;
-  const vec low = vec_splat(t->low), high = vec_splat(t->high);
-  UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) {
-    const int64_t at = r * c_stride + v * LANES, count = v == vectors - 1 ? last : LANES;
-    vec result = sum[r][v];
-    if (accumulate) result += vec_load_some(c + at, count);
-    if (residual) result += vec_load_some(residual + at, count);
-    vec_store_some(c + at, clamp ? vec_clamp(result, low, high) : result, count);
+  if (p->clamps) {
+    const vec low = vec_splat(p->low), high = vec_splat(p->high);
+    UNROLL for (int r = 0; r < rows; r++) {
+      UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = vec_clamp(sum[r][v], low, high);
+    }
+  }
+  const int64_t stride = p->c_stride;
+  float *c = p->c + row * stride;
+  UNROLL for (int r = 0; r < rows; r++, c += stride) {
+    UNROLL for (int v = 0; v < vectors - 1; v++) vec_store(c + v * LANES, sum[r][v]);
+    vec_store_some(c + (vectors - 1) * LANES, sum[r][vectors - 1], last);
   }
 }
 
-// One function for each tile shape, so that its sums live in registers.
-#define DEFINE(rows, vectors) \
-  static void tile_##rows##x##vectors(const tile *t) { multiply_tile(t, rows, vectors); }
-#define NAME(rows, vectors) tile_##rows##x##vectors,
-#define HEIGHTS(X, vectors) \
-  X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors)
-#if TILE_VECTORS == 4
-#define SHAPES(X) HEIGHTS(X, 1) HEIGHTS(X, 2) HEIGHTS(X, 3) HEIGHTS(X, 4)
-#else
-#define SHAPES(X) HEIGHTS(X, 1) HEIGHTS(X, 2)
-#endif
-_Static_assert(TILE_ROWS == 6, "HEIGHTS lists every tile height");
-SHAPES(DEFINE)
-static void (*const TILES[TILE_VECTORS * TILE_ROWS])(const tile *) = {SHAPES(NAME)};
-
-// Pass every row over one slice of the weights, in tiles of nearly equal height.
-static void multiply_slice(const acc_product *p, tile t) {
-  const int64_t count = acc_ceildiv(p->rows, TILE_ROWS), steps = t.taps * t.depth;
-  const int64_t height = p->rows / count, taller = p->rows % count;
-  const int64_t vectors = acc_ceildiv(p->columns, LANES);
-  t.prefetch = (const char *)(t.b + steps * PANEL);
-  t.prefetch_step = acc_min(acc_ceildiv(ROW_BYTES, count), 64);
-  for (int64_t i = 0; i < count; i++) {
-    const int64_t rows = height + (i < taller);
-    TILES[(vectors - 1) * TILE_ROWS + rows - 1](&t);
-    t.a += rows;
-    t.c += rows * t.c_stride;
-    if (t.residual) t.residual += rows * t.c_stride;
-    t.prefetch += steps * t.prefetch_step;
+// One function for each shape of tile, so that its sums live in registers.
+#define DEFINE(rows, vectors)                                                                 \
+  static void tiles_##rows##x##vectors(const acc_product *p, acc_range all, prefetcher *ahead) { \
+    for (int64_t row = all.begin; row < all.end; row += rows) {                               \
+      multiply_tile(p, row, ahead, rows, vectors);                                            \
+    }                                                                                         \
   }
+#define ENTRY(rows, vectors) [vectors - 1][rows - 1] = tiles_##rows##x##vectors,
+#define UP_TO_6(X, vectors) \
+  X(1, vectors) X(2, vectors) X(3, vectors) X(4, vectors) X(5, vectors) X(6, vectors)
+#define UP_TO_8(X, vectors) UP_TO_6(X, vectors) X(7, vectors) X(8, vectors)
+#if TILE_VECTORS == 4
+#define SHAPES(X) UP_TO_8(X, 1) UP_TO_8(X, 2) UP_TO_8(X, 3) UP_TO_6(X, 4)
+#else
+#define SHAPES(X) UP_TO_8(X, 1) UP_TO_6(X, 2)
+#endif
+SHAPES(DEFINE)
+typedef void tiles(const acc_product *, acc_range, prefetcher *);
+static tiles *const TILES[TILE_VECTORS][MAX_ROWS] = {SHAPES(ENTRY)};
+
+// Pass every row over one slice of B, in tiles of nearly equal height.
+static void multiply_slice(const acc_product *p) {
+  const int64_t vectors = acc_ceildiv(p->columns, LANES);
+  const uint32_t count = acc_ceildiv(p->rows, most_rows(vectors));
+  const uint32_t height = (uint32_t)p->rows / count, taller = (p->rows - height * count) * (height + 1);
+  prefetcher ahead = {(const char *)p->b};
+  if (p->is_cold) {
+    ahead.next = (const char *)(p->b + p->taps * p->depth * p->b_stride);
+    ahead.step = acc_min(acc_ceildiv(p->b_stride * sizeof(float), count), LINE * sizeof(float));
+  }
+  if (taller) TILES[vectors - 1][height](p, (acc_range){0, taller}, &ahead);
+  TILES[vectors - 1][height - 1](p, (acc_range){taller, p->rows}, &ahead);
 }
 
 void acc_multiply(const acc_product *p) {
+  const int64_t most = SLICE_FLOATS / MAX_PANEL;
+  if (p->rows == 0) return;
+  if (p->taps * p->depth <= most) return multiply_slice(p);
+
   // A slice is some whole taps, or a part of one.
-  const int64_t most = SLICE_BYTES / ROW_BYTES;
-  const int64_t depth = p->depth <= most ? p->depth : acc_ceildiv(p->depth, acc_ceildiv(p->depth, most));
-  const int64_t taps = p->depth <= most ? most / p->depth : 1;
+  const int64_t depth = acc_ceildiv(p->depth, acc_ceildiv(p->depth, most)), taps = most / p->depth ?: 1;
+  acc_product slice = *p;
   for (int64_t tap = 0; tap < p->taps; tap += taps) {
     for (int64_t k = 0; k < p->depth; k += depth) {
-      tile t = {
-          .a = p->a + tap * p->rows,
-          .a_offset = p->a_offset + k,
-          .a_stride = p->rows,
-          .taps = acc_min(taps, p->taps - tap),
-          .depth = acc_min(depth, p->depth - k),
-          .b = p->b + (tap * p->depth + k) * PANEL,
-          .c = p->c,
-          .c_stride = p->c_stride,
-          .columns = p->columns,
-          .accumulate = tap > 0 || k > 0,
-      };
-      if (p->epilogue && tap + t.taps == p->taps && k + t.depth == p->depth) {
-        t.bias = p->epilogue->bias;
-        t.residual = p->epilogue->residual;
-        t.clamp = 1;
-        t.low = p->epilogue->low;
-        t.high = p->epilogue->high;
+      slice.a = p->a + tap * p->a_stride;
+      slice.a_offset = p->a_offset + k * p->a_step;
+      slice.taps = acc_min(taps, p->taps - tap);
+      slice.depth = acc_min(depth, p->depth - k);
+      slice.b = p->b + (tap * p->depth + k) * p->b_stride;
+      slice.clamps = p->clamps && tap + slice.taps == p->taps && k + slice.depth == p->depth;
+      multiply_slice(&slice);
+      slice.bias = NULL, slice.addend = p->c, slice.addend_stride = p->c_stride;
+    }
+  }
+}
+
+static void pack_transposed(const float *from, int64_t column_stride, int64_t rows, int64_t columns,
+                            float scale, float *to, int64_t to_stride) {
+  for (int64_t row = 0; row < rows; row += LANES) {
+    vec block[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) {
+      block[i] = i < columns ? vec_load_some(from + i * column_stride + row, rows - row) : (vec){0};
+    }
+    vec_transpose(block);
+    UNROLL for (int i = 0; i < LANES; i++) {
+      if (row + i < rows) vec_store(to + (row + i) * to_stride, block[i] * scale);
+    }
+  }
+}
+
+void acc_pack(const float *from, int64_t row_stride, int64_t column_stride, int64_t rows,
+              int64_t columns, float scale, float *to, int64_t to_stride) {
+  for (int64_t column = 0; column < columns; column += LANES) {
+    const float *first = from + column * column_stride;
+    const int64_t count = acc_min(columns - column, LANES);
+    if (row_stride == 1 && column_stride != 1) {
+      pack_transposed(first, column_stride, rows, count, scale, to + column, to_stride);
+      continue;
+    }
+    for (int64_t row = 0; row < rows; row++, first += row_stride) {
+      vec v = {0};
+      if (column_stride == 1) {
+        v = vec_load_some(first, count);
+      } else {
+        for (int lane = 0; lane < count; lane++) v[lane] = first[lane * column_stride];
       }
-      multiply_slice(p, t);
+      vec_store(to + row * to_stride + column, v * scale);
     }
   }
 }

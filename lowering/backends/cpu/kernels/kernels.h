@@ -1,100 +1,114 @@
-// The kernels that generated code calls. Images are dense and channels-last: [batch][y][x][channel].
+// The hand-written kernels, and the job that each takes.
 //
-// Every thread of the team calls each kernel with the same arguments, and does its own share.
-// The caller waits for the team before it reads a result. A kernel that needs scratch memory
-// says how many floats, for the whole team, in its `_scratch` function.
+// Every thread of the team runs a kernel with the same job, and does its own share. A dynamic size
+// may be 0, but only one that leaves the output empty.
 #pragma once
 
-#include <stddef.h>
-#include <stdint.h>
-
-// The entry points of the OpenMP runtime that torch has loaded. A second pool would fight it.
-typedef struct {
-  void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
-  void (*barrier)(void);
-  int (*thread_index)(void);
-  int (*thread_count)(void);
-} acc_openmp;
+#include "team.h"
 
 typedef struct {
-  int index, count;
-  void (*barrier)(void);
-} acc_team;
+  void (*run)(const acc_team *team, const void *job, float *scratch);
+  int64_t (*scratch)(const void *job, int threads);  // in floats, for the whole team; may be null
+} acc_kernel;
 
+// Strides are in elements. Unless a job says otherwise, the last is 1. An absent operand is null.
 typedef struct {
-  const int64_t *sizes;  // the values of the dynamic sizes
-  float *const *weights, *const *inputs, *const *outputs;
-  float *arena;  // aligned to 64 bytes
-} acc_call;
+  void *data;
+  int64_t strides[5];
+} acc_view;
 
-// Run `program` on at most `threads` threads, in one parallel region.
-void acc_launch(void (*program)(const acc_team *, const acc_call *), const acc_call *call,
-                int threads, const acc_openmp *openmp);
-
-static inline void acc_wait(const acc_team *team) {
-  if (team->count > 1) team->barrier();
+static inline float *acc_row(const acc_view *view, int64_t row) {
+  return (float *)view->data + row * view->strides[0];
 }
 
-static inline int64_t acc_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t acc_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t acc_ceildiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t acc_aligned(int64_t floats) { return acc_ceildiv(floats, 16) * 16; }
-
-static inline int64_t acc_floordiv(int64_t a, int64_t b) {
-  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+static inline float *acc_matrix(const acc_view *view, int64_t outer, int64_t inner) {
+  return acc_row(view, outer) + inner * view->strides[1];
 }
 
+// A generated loop nest.
+extern const acc_kernel acc_loop;
 typedef struct {
-  int64_t begin, end;
-} acc_range;
+  void (*run)(const acc_team *team, const int64_t *sizes, void *const *buffers);
+  const int64_t *sizes;
+  void *const *buffers;
+} acc_loop_job;
 
-// Part `index` of `total` items, split into `parts` as evenly as they go.
-static inline acc_range acc_part(int64_t total, int64_t parts, int64_t index) {
-  return (acc_range){total * index / parts, total * (index + 1) / parts};
-}
-
-static inline acc_range acc_share(const acc_team *team, int64_t total) {
-  return acc_part(total, team->count, team->index);
-}
-
-// output = clamp(product + bias + residual, low, high). The bias is padded to whole panels, and
-// the residual, which may be null, is laid out as the output is.
+// A generated loop that rewrites a block of a result while it is still in cache.
 typedef struct {
-  const float *bias, *residual;
-  float low, high;
+  void (*run)(acc_range rows, acc_range columns, const int64_t *sizes, void *const *buffers);
+  const int64_t *sizes;
+  void *const *buffers;
 } acc_epilogue;
+
+static inline void acc_finish(const acc_epilogue *epilogue, acc_range rows, acc_range columns) {
+  if (epilogue->run) epilogue->run(rows, columns, epilogue->sizes, epilogue->buffers);
+}
 
 typedef struct {
   int64_t size, out_size, kernel, stride, padding, dilation;
 } acc_axis;
 
+// output = epilogue(clamp(convolution + bias + residual, low, high)). A linear layer is a
+// convolution along x with a kernel of 1.
+//
+// acc_conv       weights [group][panel][z][y][x][channel][column of the panel]
+// acc_winograd   weights [panel][(tile + 2)^2][channel][column of the panel], for one group, a 3x3
+//                kernel, no stride or dilation, and whole vectors of channels on both sides
+// acc_depthwise  weights [vector][y][j][x][lane], where output channel c reads input c ^ j. A group
+//                has as many outputs as inputs: a power of two, and at most a vector
+extern const acc_kernel acc_conv, acc_winograd, acc_depthwise;
 typedef struct {
-  int64_t batch, channels, out_channels;
-  acc_axis y, x;
-} acc_window;
+  acc_view input;             // [batch][z][y][x][channel]
+  acc_view residual, output;  // [pixel][channel]; they may be the same memory
+  acc_view weights, bias;
+  int64_t batch, groups, channels, out_channels;  // the channels of one group
+  acc_axis z, y, x;
+  int64_t panel;  // output channels in a panel: whole vectors
+  int64_t tile;   // the side of Winograd's output tile: 2 or 4
+  float low, high;
+  acc_epilogue epilogue;
+} acc_layer_job;
 
-// The numbers of floats in a vector, and of output channels in a panel of packed weights.
-int acc_lanes(void);
-int acc_panel(void);
+// Products of matrices that are both computed at run time.
+extern const acc_kernel acc_matmul;
+typedef struct {
+  acc_view left, right;  // [outer][inner][row][k] and [outer][inner][k][column], with any strides
+  acc_view output;       // [outer, inner, row][column]
+  int64_t outer, inner, rows, depth, columns;
+  acc_epilogue epilogue;
+} acc_matmul_job;
 
-// Weights: [panel][kernel y][kernel x][channel][PANEL]. A matrix product is a 1x1 convolution.
-int64_t acc_conv_scratch(const acc_window *shape, int threads);
-void acc_conv(const acc_team *team, const acc_window *shape, const float *input,
-              const float *weights, const acc_epilogue *epilogue, float *output, float *scratch);
+// softmax(scale query key' + mask) value
+extern const acc_kernel acc_attention;
+typedef struct {
+  acc_view query, key, value;  // [batch][head][position][feature]
+  acc_view mask;               // [batch][head][key][query]; the last stride may also be 0
+  acc_view output;             // [batch][position][head][feature]
+  int64_t batch, heads, key_heads, value_heads, queries, keys, depth, value_depth;
+  float scale;
+  int is_causal;
+  int mask_hides;    // a score under -inf is -inf, even if it is NaN
+  int empty_is_nan;  // and not 0: the result for a query that sees no key
+} acc_attention_job;
 
-// A 3x3 convolution with stride and dilation 1, in output tiles of side `m`, which is 2 or 4.
-// Both numbers of channels are multiples of LANES. Weights: [panel][(m + 2)^2][channel][PANEL].
-int64_t acc_winograd_scratch(const acc_window *shape, int m, int threads);
-void acc_winograd(const acc_team *team, const acc_window *shape, int m, const float *input,
-                  const float *weights, const acc_epilogue *epilogue, float *output,
-                  float *scratch);
+// One direction of one layer of an LSTM or, if there is no `first_cell`, of a GRU.
+extern const acc_kernel acc_recurrent;
+typedef struct {
+  acc_view gates;                    // [step][batch][gate, unit]: what the input adds to each
+  acc_view weights, bias;            // of the hidden state, packed as for acc_conv
+  acc_view first_state, first_cell;  // [batch][unit]
+  acc_view output, cell;             // [step][batch][unit], and [batch][unit]
+  int64_t steps, batch, units, panel;
+  int is_reversed;
+} acc_recurrent_job;
 
-typedef enum {
-  ACC_POOL_MAX,
-  ACC_POOL_MEAN,               // of the cells inside the image
-  ACC_POOL_MEAN_WITH_PADDING,  // the padding counts as zeros
-  ACC_POOL_ADAPTIVE_MEAN,      // the windows follow from the two sizes alone
-} acc_pool_kind;
-
-void acc_pool(const acc_team *team, const acc_window *shape, acc_pool_kind kind,
-              const float *input, float *output);
+// Bag i joins the rows of the table that indices[bounds[i]] to indices[bounds[i + 1] - 1] name.
+extern const acc_kernel acc_bags;
+typedef struct {
+  acc_view table, output;    // [row][feature]
+  acc_view indices, bounds;  // int64, all in range
+  acc_view factors;          // one for each index
+  int64_t bags, features;
+  int64_t skipped;  // a row that does not count, or -1
+  int is_mean, is_max;
+} acc_bags_job;

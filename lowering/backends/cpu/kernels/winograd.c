@@ -20,7 +20,7 @@
 #endif
 
 typedef struct {
-  const acc_window *shape;
+  const acc_layer_job *shape;
   int m;
   int64_t across, down, tiles, panels;
   int shared;                  // the team works on one block together
@@ -28,18 +28,19 @@ typedef struct {
   int64_t in_plane, out_plane; // floats from one point's matrix to the next
 } plan;
 
-static plan plan_for(const acc_window *s, int m, int threads) {
-  plan p = {.shape = s, .m = m, .panels = acc_ceildiv(s->out_channels, PANEL)};
+static plan plan_for(const acc_layer_job *s, int threads) {
+  const int m = s->tile;
+  plan p = {.shape = s, .m = m, .panels = acc_ceildiv(s->out_channels, s->panel)};
   p.across = acc_ceildiv(s->x.out_size, m);
   p.down = acc_ceildiv(s->y.out_size, m);
   p.tiles = s->batch * p.across * p.down;
-  const int64_t weight_bytes = (m + 2) * (m + 2) * s->channels * p.panels * PANEL * sizeof(float);
+  const int64_t weight_bytes = (m + 2) * (m + 2) * s->channels * p.panels * s->panel * sizeof(float);
   const int64_t most = weight_bytes <= CACHED_WEIGHT_BYTES ? SMALL_BLOCK_TILES : MAX_BLOCK_TILES;
   p.shared = p.tiles <= most && p.panels >= threads;
   p.block = acc_min(most, p.tiles);
   // The extra line keeps the points of one tile out of each other's cache sets.
-  p.in_plane = acc_aligned(p.block * s->channels) + 16;
-  p.out_plane = acc_aligned(p.block * PANEL) + 16;
+  p.in_plane = acc_round_up(p.block * s->channels, LINE) + LINE;
+  p.out_plane = acc_round_up(p.block * s->panel, LINE) + LINE;
   return p;
 }
 
@@ -47,8 +48,8 @@ static int64_t floats_per_thread(const plan *p) {
   return (p->m + 2) * (p->m + 2) * (p->in_plane + p->out_plane);
 }
 
-int64_t acc_winograd_scratch(const acc_window *shape, int m, int threads) {
-  const plan p = plan_for(shape, m, threads);
+static int64_t scratch_for(const void *job, int threads) {
+  const plan p = plan_for(job, threads);
   return threads * floats_per_thread(&p);
 }
 
@@ -95,12 +96,13 @@ static corner corner_of(const plan *p, int64_t tile) {
   return (corner){row / p->down, row % p->down * p->m, tile % p->across * p->m};
 }
 
-INLINE void transform_input(const plan *p, const int m, int64_t tile, const float *input, float *to) {
-  const acc_window *s = p->shape;
+INLINE void transform_input(const plan *p, const int m, int64_t tile, float *to) {
+  const acc_layer_job *s = p->shape;
   const corner at = corner_of(p, tile);
   const int64_t top = at.y - s->y.padding, left = at.x - s->x.padding;
-  const int64_t channels = s->channels, line = s->x.size * channels, plane = p->in_plane;
-  const int64_t first = (at.image * s->y.size + top) * line + left * channels;
+  const int64_t line = s->input.strides[2], step = s->input.strides[3], plane = p->in_plane;
+  const float *image = acc_row(&s->input, at.image);
+  const int64_t first = top * line + left * step, channels = s->channels;
   unsigned rows_inside = 0, columns_inside = 0;
   for (int i = 0; i < m + 2; i++) {
     rows_inside |= (unsigned)(top + i >= 0 && top + i < s->y.size) << i;
@@ -111,7 +113,7 @@ INLINE void transform_input(const plan *p, const int m, int64_t tile, const floa
     UNROLL for (int i = 0; i < m + 2; i++) {
       const unsigned inside = rows_inside >> i & 1 ? columns_inside : 0;
       UNROLL for (int j = 0; j < m + 2; j++) {
-        d[j] = inside >> j & 1 ? vec_load(input + (first + i * line + j * channels + c)) : (vec){0};
+        d[j] = inside >> j & 1 ? vec_load(image + (first + i * line + j * step + c)) : (vec){0};
       }
       spread(m, d, out);
       UNROLL for (int j = 0; j < m + 2; j++) half[j][i] = out[j];
@@ -123,91 +125,97 @@ INLINE void transform_input(const plan *p, const int m, int64_t tile, const floa
   }
 }
 
-INLINE void transform_output(const plan *p, const int m, int64_t tile, int64_t panel,
-                             const float *from, const acc_epilogue *epilogue, float *output) {
-  const acc_window *s = p->shape;
+INLINE void transform_output(const plan *p, const int m, int64_t tile, acc_range channels,
+                             const float *from) {
+  const acc_layer_job *s = p->shape;
   const corner at = corner_of(p, tile);
-  const int64_t channels = s->out_channels, line = s->x.out_size * channels, plane = p->out_plane;
-  const int64_t first = (at.image * s->y.out_size + at.y) * line + at.x * channels + panel * PANEL;
-  const int64_t rows = s->y.out_size - at.y, columns = s->x.out_size - at.x;
-  const float *residual = epilogue->residual, *biases = epilogue->bias + panel * PANEL;
-  const vec low = vec_splat(epilogue->low), high = vec_splat(epilogue->high);
-  for (int64_t c = 0; c < acc_min(PANEL, channels - panel * PANEL); c += LANES) {
+  const int64_t width = s->x.out_size, plane = p->out_plane;
+  const int64_t first = (at.image * s->y.out_size + at.y) * width + at.x;
+  const int64_t rows = acc_min(m, s->y.out_size - at.y), columns = acc_min(m, width - at.x);
+  const acc_view output = s->output, residual = s->residual;
+  const float *biases = s->bias.data;
+  const vec low = vec_splat(s->low), high = vec_splat(s->high);
+  for (int64_t c = channels.begin; c < channels.end; c += LANES, from += LANES) {
     vec half[MAX_SIDE][MAX_SIDE], d[MAX_SIDE], out[MAX_SIDE];
     UNROLL for (int j = 0; j < m + 2; j++) {
-      UNROLL for (int i = 0; i < m + 2; i++) d[i] = vec_load(from + (i * (m + 2) + j) * plane + c);
+      UNROLL for (int i = 0; i < m + 2; i++) d[i] = vec_load(from + (i * (m + 2) + j) * plane);
       collect(m, d, out);
       UNROLL for (int i = 0; i < m; i++) half[i][j] = out[i];
     }
-    const vec bias = vec_load(biases + c);
+    const vec bias = biases ? vec_load(biases + c) : (vec){0};
     UNROLL for (int i = 0; i < m; i++) {
       collect(m, half[i], out);
       UNROLL for (int j = 0; j < m; j++) {
         if (i >= rows || j >= columns) continue;
-        const int64_t to = first + i * line + j * channels + c;
-        const vec sum = residual ? out[j] + bias + vec_load(residual + to) : out[j] + bias;
-        vec_store(output + to, vec_clamp(sum, low, high));
+        const int64_t pixel = first + i * width + j;
+        vec sum = out[j] + bias;
+        if (residual.data) sum += vec_load(acc_row(&residual, pixel) + c);
+        vec_store(acc_row(&output, pixel) + c, vec_clamp(sum, low, high));
       }
     }
+  }
+  for (int64_t pixel = first; pixel < first + rows * width; pixel += width) {
+    acc_finish(&s->epilogue, (acc_range){pixel, pixel + columns}, channels);
   }
 }
 
 // `points` is where the block that starts at tile `first` goes.
-static void transform_inputs(const plan *p, acc_range tiles, int64_t first, const float *input,
-                             float *points) {
+static void transform_inputs(const plan *p, acc_range tiles, int64_t first, float *points) {
   for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
     float *to = points + (tile - first) * p->shape->channels;
-    p->m == 2 ? transform_input(p, 2, tile, input, to) : transform_input(p, 4, tile, input, to);
+    p->m == 2 ? transform_input(p, 2, tile, to) : transform_input(p, 4, tile, to);
   }
 }
 
-static void finish_block(const plan *p, acc_range tiles, acc_range panels, const float *points,
-                         const float *weights, const acc_epilogue *epilogue, float *products,
-                         float *output) {
-  const int64_t count = (p->m + 2) * (p->m + 2), channels = p->shape->channels;
+static void finish_block(const plan *p, acc_range tiles, acc_range channels, const float *points,
+                         float *products) {
+  const acc_layer_job *s = p->shape;
+  const int64_t count = (p->m + 2) * (p->m + 2);
   const float *rows[MAX_BLOCK_TILES];
-  for (int64_t row = 0; row < tiles.end - tiles.begin; row++) rows[row] = points + row * channels;
-  for (int64_t panel = panels.begin; panel < panels.end; panel++) {
+  acc_point_at_rows(rows, points, s->channels, acc_length(tiles));
+  for (int64_t first = channels.begin; first < channels.end; first += s->panel) {
+    const acc_range panel = {first, acc_min(first + s->panel, channels.end)};
     for (int64_t point = 0; point < count; point++) {
       acc_multiply(&(acc_product){
           .a = rows,
           .a_offset = point * p->in_plane,
-          .rows = tiles.end - tiles.begin,
+          .a_step = 1,
+          .rows = acc_length(tiles),
           .taps = 1,
-          .depth = channels,
-          .b = weights + (panel * count + point) * channels * PANEL,
+          .depth = s->channels,
+          .b = (const float *)s->weights.data + (first * count + point * s->panel) * s->channels,
+          .b_stride = s->panel,
           .c = products + point * p->out_plane,
-          .c_stride = PANEL,
-          .columns = acc_min(PANEL, p->shape->out_channels - panel * PANEL),
+          .c_stride = s->panel,
+          .columns = acc_length(panel),
+          .is_cold = 1,
       });
     }
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
-      const float *from = products + (tile - tiles.begin) * PANEL;
-      p->m == 2 ? transform_output(p, 2, tile, panel, from, epilogue, output)
-                : transform_output(p, 4, tile, panel, from, epilogue, output);
+      const float *from = products + (tile - tiles.begin) * s->panel;
+      p->m == 2 ? transform_output(p, 2, tile, panel, from) : transform_output(p, 4, tile, panel, from);
     }
   }
 }
 
-void acc_winograd(const acc_team *team, const acc_window *shape, int m, const float *input,
-                  const float *weights, const acc_epilogue *epilogue, float *output,
-                  float *scratch) {
-  const plan p = plan_for(shape, m, team->count);
+static void run(const acc_team *team, const void *job, float *scratch) {
+  const plan p = plan_for(job, team->count);
+  const int64_t channels = p.shape->out_channels;
   float *points = scratch + team->index * floats_per_thread(&p);
-  float *products = points + (m + 2) * (m + 2) * p.in_plane;
+  float *products = points + (p.m + 2) * (p.m + 2) * p.in_plane;
   const acc_range mine = acc_share(team, p.tiles);
   if (p.shared) {
-    transform_inputs(&p, mine, 0, input, scratch);
+    transform_inputs(&p, mine, 0, scratch);
     acc_wait(team);
-    const acc_range all = {0, p.tiles};
-    finish_block(&p, all, acc_share(team, p.panels), scratch, weights, epilogue, products, output);
+    const acc_range share = acc_share_in(team, channels, p.shape->panel);
+    finish_block(&p, (acc_range){0, p.tiles}, share, scratch, products);
     return;
   }
-  const int64_t blocks = acc_ceildiv(mine.end - mine.begin, p.block);
-  for (int64_t index = 0; index < blocks; index++) {
-    acc_range block = acc_part(mine.end - mine.begin, blocks, index);
-    block.begin += mine.begin, block.end += mine.begin;
-    transform_inputs(&p, block, block.begin, input, points);
-    finish_block(&p, block, (acc_range){0, p.panels}, points, weights, epilogue, products, output);
+  for (int64_t index = 0, blocks = acc_ceildiv(acc_length(mine), p.block ?: 1); index < blocks; index++) {
+    const acc_range block = acc_part(mine, blocks, index);
+    transform_inputs(&p, block, block.begin, points);
+    finish_block(&p, block, (acc_range){0, channels}, points, products);
   }
 }
+
+const acc_kernel acc_winograd = {run, scratch_for};
