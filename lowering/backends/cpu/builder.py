@@ -43,7 +43,7 @@ class CpuBuilder(LoopBuilder):
     def matmul(self, left: Array, right: Array) -> Array:
         *batch, rows, depth = left.shape
         columns = right.shape[-1]
-        if are_weights(right):
+        if are_weights(right) and not batch:
             return self.linear(left, right, is_transposed=True)
         outer, inner = sizes.product(batch[:-1]), sizes.product(batch[-1:])
         fields = {"outer": outer, "inner": inner, "rows": rows, "depth": depth, "columns": columns}

@@ -11,12 +11,10 @@
 #define LANES ACC_PORTABLE_LANES
 #define REGISTERS (LANES == 8 ? 16 : 32)  // as in the instruction set of that width
 #elif defined(__AVX512F__)
-#include <immintrin.h>
 #define ACC_AVX512
 #define LANES 16
 #define REGISTERS 32
 #elif defined(__AVX2__) && defined(__FMA__)
-#include <immintrin.h>
 #define ACC_AVX2
 #define LANES 8
 #define REGISTERS 16
@@ -28,6 +26,23 @@
 #else
 #define LANES 4
 #define REGISTERS 16
+#endif
+
+#if defined(ACC_AVX512) || defined(ACC_AVX2)
+#if defined(__clang__) || __GNUC__ > 15
+#include <immintrin.h>
+#else  // reading all of it would take longer than compiling most models does
+// clang-format off
+#include <smmintrin.h>
+#define _IMMINTRIN_H_INCLUDED
+#include <avxintrin.h>
+#include <avx2intrin.h>
+#include <fmaintrin.h>
+#ifdef ACC_AVX512
+#include <avx512fintrin.h>
+#endif
+// clang-format on
+#endif
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
