@@ -16,6 +16,7 @@ no_torch_function = torch._C.DisableTorchFunction
 with_torch_function = torch._C._EnableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
 any_autocast = torch._C._is_any_autocast_enabled
+addmm_activation = torch._addmm_activation  # a GEMM with cuBLAS's ReLU or GELU epilogue
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -128,3 +129,9 @@ def native_library_path() -> str:
 def device_constructors() -> Any:
     """The functions that make a tensor from nothing, and take a `device`."""
     return _device._device_constructors()
+
+
+def tf32_settings() -> tuple[str, str]:
+    """How float32 products and convolutions are computed on a GPU: "tf32" if they are rounded."""
+    precision_of: Any = torch._C._get_fp32_precision_getter  # the public flags raise if mixed
+    return precision_of("cuda", "matmul"), precision_of("cuda", "conv")

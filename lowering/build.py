@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +54,9 @@ def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_sha
     if manager.dump is not None:
         Path(manager.dump, "report.txt").write_text(f"{report}\n", encoding="utf-8")
     progress.info("building %d partition(s) for %s", len(plan.partitions), backend.name)
-    return Built(graph, Stitched(graph, plan, backend), report)
+    stitched = Stitched(graph, plan, backend)
+    notes = dict.fromkeys(note for builder in stitched.builders for note in builder.notes)
+    return Built(graph, stitched, replace(report, notes=tuple(notes)))
 
 
 def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassManager:
@@ -84,7 +86,7 @@ def choose_backend(settings: Settings, devices: set[str]) -> Backend:
     else:
         chosen = backend if isinstance(backend, Backend) else find_backend(backend)
         chosen.check_available()
-    if chosen.devices is not None and not devices <= set(chosen.devices):
+    if chosen.devices is not None and devices.isdisjoint(chosen.devices):
         raise refuse(
             f"the {chosen.name} backend takes tensors on {' or '.join(chosen.devices)}, and the "
             f"sample is on {' and '.join(sorted(devices))}",
@@ -107,8 +109,6 @@ def _automatic(devices: set[str]) -> Backend:
             raise BuildError(f"there is no native backend for {' and '.join(sorted(devices))}")
         backend = find_backend(name)
         backend.check_available()
-        if backend.devices is not None and not devices <= set(backend.devices):
-            raise BuildError(f"the {name} backend takes no tensors on the cpu")
     except BuildError as error:
         warnings.warn(
             f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4

@@ -57,6 +57,7 @@ class Partition:
     outputs: list[fx.Node]
     symbols: dict[sympy.Symbol, Binding]
     precision: str | None = None
+    interruption: str | None = None  # why the call is more than this one program, if it is
 
 
 class Builder(abc.ABC):
@@ -71,6 +72,7 @@ class Builder(abc.ABC):
 
     def __init__(self, partition: Partition) -> None:
         self.partition = partition
+        self.notes: list[str] = []  # for the report
 
     @property
     def result(self) -> Shaped:
@@ -147,6 +149,12 @@ class Backend:
 
         return register
 
+    def restrict(self, *ops: Callable[..., Any], requires: Iterable[Check]) -> None:
+        """Add checks to converters that are registered already."""
+        for op in ops:
+            converter = self.converters[op]
+            self.converters[op] = Converter(converter.convert, (*converter.requires, *requires))
+
     def decomposition(self, op: Callable[..., Any]) -> Callable[[Function], Function]:
         """Register `decompose(node, **kwargs)`, which writes `op` in other acc ops.
 
@@ -177,10 +185,11 @@ class Backend:
         return next(filter(None, (check(node) for check in checks)), None)
 
     def _check_devices(self, node: fx.Node) -> str | None:
-        for each in (node, *node.all_input_nodes) if self.devices is not None else ():
-            if "tensor_meta" in each.meta and analysis.device_of(each) not in (self.devices or ()):
-                return f"it has a tensor on {analysis.device_of(each)}"
-        return None
+        if (allowed := self.devices) is None:
+            return None
+        tensors = (each for each in (node, *node.all_input_nodes) if "tensor_meta" in each.meta)
+        devices = map(analysis.device_of, tensors)
+        return next((f"it has a tensor on {d}" for d in devices if d.type not in allowed), None)
 
     def _check_sizes(self, node: fx.Node) -> str | None:
         if self.sizes == "any":

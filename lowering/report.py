@@ -30,6 +30,7 @@ class Report:
     fallbacks: tuple[ReportedOp, ...]
     removed_checks: tuple[Source, ...]
     missed_rewrites: tuple[ReportedOp, ...]  # `reason` is the rule, and why it declined
+    notes: tuple[str, ...] = ()  # what the backend has to say
 
     @property
     def converted(self) -> int:
@@ -54,7 +55,7 @@ class Report:
                 more = f" and {count - 1} more from this line" if count > 1 else ""
                 lines += [f"in PyTorch: {op.op} {op.type}{more}: {op.reason}", f"  at {op.source}"]
         lines += [f"removed the check at {source}" for source in self.removed_checks]
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.notes])
 
     __repr__ = __str__
 

@@ -16,6 +16,7 @@ from acc.capture import session
 from acc.capture.results import Build, Output, Template
 from acc.errors import VerificationError
 from acc.registry import Trait
+from acc.torch_private import tf32_settings
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
 from lowering.runtime import LoweredModule, parts_of
@@ -53,10 +54,18 @@ def graph_of(candidate: Any) -> TracedModule | None:
 
 def tolerances_for(candidate: Any) -> dict[torch.dtype, float]:
     """The usual ones, unless the candidate was asked to compute in a lower precision."""
-    lowered = isinstance(candidate, LoweredModule)
-    precision = parts_of(candidate)[0].settings.precision if lowered else None
+    precision = None
+    if isinstance(candidate, LoweredModule):
+        precision = parts_of(candidate)[0].settings.precision
+        if precision in (None, "fp32") and _may_use_tf32(parts_of(candidate)[1].optimized):
+            precision = "tf32"
     least = agreement.TOLERANCES[_AS_EXACT_AS.get(precision or "", torch.float64)]
     return {dtype: max(usual, least) for dtype, usual in agreement.TOLERANCES.items()}
+
+
+def _may_use_tf32(graph: TracedModule) -> bool:
+    devices = (pattern.device for pattern in graph.convention.tensor_patterns())
+    return any(device and device.type == "cuda" for device in devices) and "tf32" in tf32_settings()
 
 
 def undone(models: Iterable[Any], call: Call) -> AbstractContextManager[None]:

@@ -114,8 +114,8 @@ def dtype_of(value: Any) -> Any:
     return value.meta["tensor_meta"].dtype if metadata.is_tensor(value) else None
 
 
-def device_of(node: fx.Node) -> str:
-    """The type of the device that a node's tensors are on, as it follows from its operands'."""
+def device_of(node: fx.Node) -> torch.device:
+    """The device that a node's tensors are on, as it follows from its operands'."""
     module: Any = node.graph.owning_module
     pending = [node]
     while "device" not in node.meta:
@@ -131,9 +131,10 @@ def device_of(node: fx.Node) -> str:
                 pending += [each, *unknown]
                 continue
             # Numbers and indices may stay on the cpu beside an accelerator's tensors.
-            device = next((o.meta["device"] for o in operands if o.meta["device"] != "cpu"), "cpu")
-        each.meta["device"] = torch.device(device).type
-    return str(node.meta["device"])
+            devices = (operand.meta["device"] for operand in operands)
+            device = next((device for device in devices if device.type != "cpu"), "cpu")
+        each.meta["device"] = torch.device(device)
+    return torch.device(node.meta["device"])
 
 
 def tensors_of(value: Any) -> list[Shaped]:

@@ -8,6 +8,7 @@
     layout      where in memory the stored ones lie
     schedule    the steps that result: loop nests, and kernel calls with their epilogues
     nest        the loops of one step: split, ordered and merged
+    scopes      the loop in which each value is computed
 
 A backend subclasses `builder.LoopBuilder`, adds converters that `call` its heavy kernels, and
 writes code for a `schedule.Schedule`.

@@ -139,6 +139,7 @@ class Operand:
 
     array: Array
     accepts: Accepts = Strided.has_dense_rows
+    may_round: bool = False  # if it is a cast of another array, that may be stored in its dtype
 
 
 @dataclass(eq=False)

@@ -34,6 +34,7 @@ from passes.shapes import sizes
 from passes.shapes.sizes import Size
 
 INDEX = torch.int64
+HALVES = (torch.float16, torch.bfloat16)
 COMPARISONS = ("eq", "ne", "lt", "le")
 # maximum and minimum give NaN if either operand is. On integers, div and fmod round towards zero.
 ARITHMETIC = "add sub mul div fmod neg abs maximum minimum and or xor where".split()
@@ -62,6 +63,8 @@ class Expr:
         if self.op == "const" and not isinstance(self.value, sympy.Expr) and dtype != self.dtype:
             if not self.dtype.is_floating_point:
                 return const(self.value, dtype)
+        if self.op == "cast" and self.dtype == torch.float32 and self.args[0].dtype in HALVES:
+            return self.args[0].to(dtype)  # widening changed nothing
         return self if dtype == self.dtype else make("cast", (self,), dtype)
 
     def __add__(self, other: Any) -> Expr:
@@ -314,6 +317,8 @@ def rebuilt(expr: Expr, args: tuple[Expr, ...]) -> Expr:
         return linear(zip(args, expr.value[0], strict=True), expr.value[1])
     if expr.op in ("quot", "clamp"):
         return (quotient if expr.op == "quot" else clamped)(args[0], expr.value)
+    if expr.op == "cast":
+        return args[0].to(expr.dtype)
     if expr.op in PRIMITIVES:
         return apply(expr.op, *args)
     return make(expr.op, args, expr.dtype, expr.value)

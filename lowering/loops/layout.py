@@ -7,10 +7,22 @@ concatenation is moved there, so that its producer writes it in place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
 
 from lowering.loops import expr, views
-from lowering.loops.arrays import Array, Assembled, Buffer, Given, Index, Order, Result, Strided
+from lowering.loops.arrays import (
+    Array,
+    Assembled,
+    Buffer,
+    Computed,
+    Given,
+    Index,
+    Order,
+    Result,
+    Strided,
+)
 from lowering.loops.expr import Expr
 from lowering.loops.fusion import Fusion
 from passes.shapes import sizes
@@ -31,10 +43,20 @@ class Layout:
         self._fusion, self._sample = fusion, sample
         self._settled: set[Array] = set(given)
         self._overwritten: set[Buffer] = set()
+        narrowed = dict(self._read_in_half())
         for array in fusion.stored:
             for each in array.call.results if isinstance(array, Result) else [array]:
-                buffer = given.get(each) or Buffer(each.dtype, sizes.product(each.shape))
+                dtype = narrowed.get(each, each.dtype)
+                buffer = given.get(each) or Buffer(dtype, sizes.product(each.shape))
                 self.memory[each] = Strided.dense(buffer, each.shape, self._order_for(each))
+
+    def _read_in_half(self) -> Iterator[tuple[Array, torch.dtype]]:
+        """An array that a kernel takes in half precision is stored so, which saves a copy."""
+        for call in (array.call for array in self._fusion.stored if isinstance(array, Result)):
+            for array in (o.array for o in call.operands.values() if o.may_round):
+                element = self._fusion.inlined(array[expr.variables(array.shape)])
+                if element.op == "cast" and isinstance(element.args[0].value, Computed):
+                    yield element.args[0].value, array.dtype
 
     def place(self, outputs: Iterable[tuple[Array, Strided]]) -> None:
         for array, destination in outputs:
@@ -47,7 +69,7 @@ class Layout:
         """The same value, with every read made a load."""
 
         def load(part: Expr) -> Expr:
-            return self.memory[part.value][part.args] if part.op == "read" else part
+            return self.memory[part.value][part.args].to(part.dtype) if part.op == "read" else part
 
         return expr.rewriter(load)(self._fusion.inlined(element))
 

@@ -131,6 +131,8 @@ class Schedule:
         at, value = map(self._layout.addressed, (target(index), element))
         if at is value:  # its producer wrote it there
             return
+        if at.op == "cast":  # the array is stored in a narrower dtype
+            at, value = at.args[0], value.to(at.args[0].dtype)
         nodes = (*self._fusion.nodes_in(element), *nodes) or default
         loop = Loop(tuple(var for var in index if var.op == "var"), at, value, nodes)
         if piece is not None and piece.may_collide:

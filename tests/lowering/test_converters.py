@@ -5,3 +5,4 @@ from lowering.testing import converter_tests
 test_reference = converter_tests("reference")
 test_cpu = converter_tests("cpu")
 test_onnx = converter_tests("onnx")
+test_cuda = converter_tests("cuda")

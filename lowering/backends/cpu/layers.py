@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch import fx
-
 from acc import acc_ops as ops
 from lowering import is_weight
 from lowering.backends.cpu import costs, packing
@@ -18,15 +16,9 @@ from lowering.loops.builder import are_weights, is_empty
 from lowering.loops.ops import labelled, products
 from lowering.loops.ops.movement import Axis, overlapped
 from lowering.loops.ops.pointwise import activated
-from lowering.loops.ops.table import is_floating, is_never_empty, is_number
-from passes.shapes import shape_of
+from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_empty
 
-_IS_A_CONVOLUTION = [
-    is_floating,
-    is_weight("weight"),
-    is_never_empty("weight"),
-    is_number("groups"),
-]
+_IS_A_CONVOLUTION = [is_floating, is_weight("weight"), is_never_empty("weight"), has_fixed_window]
 
 
 def _split(activation: Any) -> tuple[Sequence[float], Any]:
@@ -50,13 +42,6 @@ def _linear(b: CpuBuilder, *, input: Array, weight: Array, bias: Any, **epilogue
     )
 
 
-def _has_fixed_window(node: Any) -> str | None:
-    window = [n for name in ("stride", "padding", "dilation") for n in node.kwargs[name]]
-    if any(isinstance(number, fx.Node) for number in window):
-        return "its window is computed at run time"
-    return "its input is empty" if 0 in shape_of(node.kwargs["input"]) else None
-
-
 def _batched(array: Array, weight: Array) -> Array:
     """[batch][places...][channel]"""
     return views.moved(views.reshaped(array, (1, *array.shape)[-weight.rank :]), 1, -1)
@@ -67,7 +52,7 @@ def _batched(array: Array, weight: Array) -> Array:
     ops.conv2d,
     ops.conv3d,
     ops.fused_conv2d,
-    requires=[*_IS_A_CONVOLUTION, _has_fixed_window],
+    requires=_IS_A_CONVOLUTION,
 )
 @labelled
 def _convolution(
@@ -134,7 +119,7 @@ def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, 
     ops.conv_transpose1d,
     ops.conv_transpose2d,
     ops.conv_transpose3d,
-    requires=[*_IS_A_CONVOLUTION, _has_fixed_window],
+    requires=_IS_A_CONVOLUTION,
 )
 @labelled
 def _transposed(

@@ -1,14 +1,14 @@
 """A loop nest of the schedule, as the body of a C function.
 
-Each value is computed in the outermost loop that it can be. One loop may step by whole vectors.
-What depends on its variable is then a vector, built a lane at a time where it has no vector form.
+One loop may step by whole vectors. What depends on its variable is then a vector, built a lane at
+a time where it has no vector form.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -20,6 +20,7 @@ from lowering.loops.arrays import Buffer
 from lowering.loops.expr import Expr
 from lowering.loops.layout import Sample
 from lowering.loops.nest import Loop
+from lowering.loops.scopes import Scope
 from passes.shapes import sizes
 
 _ENOUGH_TO_SHARE = 16  # steps of a loop, for threads to get nearly equal parts
@@ -34,31 +35,11 @@ class _Lanes:
 
 
 @dataclass(eq=False)
-class _Scope:
-    """The body of a loop over `var`, or of the function."""
-
-    parent: _Scope | None = None
-    var: Expr | None = None
+class _Scope(Scope):
     lanes: _Lanes | None = None
-    head: str = ""
-    lines: list[str] = field(default_factory=list)
-    names: dict[Expr, str] = field(default_factory=dict)
-
-    def home_of(self, part: Expr) -> _Scope:
-        scope = self
-        while scope.parent is not None and scope.var not in part.free:
-            scope = scope.parent
-        return scope
 
     def is_vector(self, part: Expr) -> bool:
         return self.lanes is not None and self.lanes.var in part.free
-
-    def close_to(self, outer: _Scope) -> None:
-        scope = self
-        while scope is not outer:
-            assert scope.parent is not None
-            scope.parent.lines.append(spelling.block(scope.head, scope.lines))
-            scope = scope.parent
 
 
 def _is_adjacent(load: Expr, var: Expr) -> bool:
@@ -122,7 +103,7 @@ class Nest:
         for var in over:
             scope = self._open(scope, var, var is vector, ranges.get(var), is_epilogue)
         self._store(loop, scope)
-        scope.close_to(top)
+        scope.close_to(top, spelling.block)
         self.lines = top.lines
 
     def _vector_variable(self, loop: Loop) -> Expr | None:
@@ -164,7 +145,7 @@ class Nest:
         i = f"i{next(self._numbers)}"
         begin, end = (f"{span}.begin", f"{span}.end") if span else ("0", self._size(var.extent))
         head = f"for (int64_t {i} = {begin}; {i} < {end}; {i}{' += LANES' if is_vector else '++'})"
-        scope = _Scope(outer, var, outer.lanes, head, names={var: i})
+        scope = _Scope(outer, [var], head, names={var: i}, lanes=outer.lanes)
         if is_vector:
             # The groups of a convolution may end a block anywhere.
             is_whole = not is_block and expr.exactly(var.extent, self._width) is not None
@@ -194,19 +175,7 @@ class Nest:
 
     def _value(self, root: Expr, scope: _Scope) -> str:
         """The name of a scalar or a vector. For an index along the lanes, it is the first one's."""
-        pending = [root]
-        while pending:  # an expression can be deeper than Python's stack
-            part = pending[-1]
-            home = scope.home_of(part)
-            if part in home.names:
-                pending.pop()
-            elif missing := [
-                a for a in self._operands(part, home) if a not in home.home_of(a).names
-            ]:
-                pending += missing
-            else:
-                home.names[part] = self._define(part, home)
-        return scope.home_of(root).names[root]
+        return scope.name_of(root, self._operands, self._define)
 
     def _is_by_lane(self, part: Expr, home: _Scope) -> bool:
         if home.lanes is None or not home.is_vector(part) or part.op == "linear":
@@ -265,10 +234,10 @@ class Nest:
         assert home.lanes is not None
         var, lane = home.lanes.var, f"{name}_lane"
         head = f"for (int {lane} = 0; {lane} < {home.lanes.count or 'LANES'}; {lane}++)"
-        scope = _Scope(home, var, None, head, names={var: f"({self._value(var, home)} + {lane})"})
+        scope = _Scope(home, [var], head, names={var: f"({self._value(var, home)} + {lane})"})
         scope.lines.append(f"{name}[{lane}] = {self._value(part, scope)};")
         home.lines.append(f"vec {name} = {{0}};")
-        scope.close_to(home)
+        scope.close_to(home, spelling.block)
         if part.dtype != torch.bool:
             return name
         home.lines.append(f"const vec_mask {name}_mask = vec_ne({name}, vec_splat(0));")
@@ -307,5 +276,5 @@ class Nest:
             result = f"vec_fold(vec_{op}, {result})" if across else result
         scope.lines.append(update)
         home.lines.append(declaration)
-        scope.close_to(home)
+        scope.close_to(home, spelling.block)
         return result

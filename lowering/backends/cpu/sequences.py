@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ from lowering import argument_in, rank_in
 from lowering.backends.cpu import packing
 from lowering.backends.cpu.builder import CpuBuilder, backend
 from lowering.backends.cpu.emit import Kernel
-from lowering.loops import expr, views
-from lowering.loops.arrays import Array, Computed, Operand
-from lowering.loops.ops import labelled
+from lowering.loops import views
+from lowering.loops.arrays import Array, Operand
+from lowering.loops.ops import labelled, products
 from lowering.loops.ops.indexing import bag_bounds, positions
 from lowering.loops.ops.table import is_never_empty, is_number
 from passes import analysis
@@ -49,26 +48,14 @@ def _attention(
     scale: float | None,
     **options: Any,
 ) -> Array:
-    *lead, heads, queries, value_depth = (1, *b.result.shape)
-    batch, (keys, depth) = sizes.product(lead), key.shape[-2:]
-
-    def by_head(array: Array, count: Any, *matrix: Any) -> Array:
-        return views.reshaped(
-            views.broadcast(array, (*lead, count, *matrix)), (batch, count, *matrix)
-        )
-
-    key_heads, value_heads = ((1, *x.shape)[-3] for x in (key, value))
-    operands: dict[str, Any] = {
-        "query": by_head(query, heads, queries, depth),
-        "key": by_head(key, key_heads, keys, depth),
-        "value": by_head(value, value_heads, keys, value_depth),
-    }
-    is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
-    if attn_mask is not None:
-        mask = views.moved(by_head(attn_mask, heads, queries, keys), -1, -2)
-        operands["mask"] = Operand(
-            _additive(mask) if is_boolean else mask, lambda memory: memory.strides[-1] in (0, 1)
-        )
+    query, key, value, mask = products.by_head(b, query, key, value, attn_mask)
+    (batch, heads, queries, depth), key_heads = query.shape, key.shape[1]
+    _, value_heads, keys, value_depth = value.shape
+    operands: dict[str, Any] = {"query": query, "key": key, "value": value}
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    if mask is not None:
+        by_key = views.moved(products.additive(mask), -1, -2)
+        operands["mask"] = Operand(by_key, lambda memory: memory.strides[-1] in (0, 1))
     fields = {"batch": batch, "heads": heads, "key_heads": key_heads, "value_heads": value_heads}
     fields |= {"queries": queries, "keys": keys, "depth": depth, "value_depth": value_depth}
     fields |= {
@@ -79,11 +66,6 @@ def _attention(
     }
     (result,) = b.call(Kernel("attention", fields), operands, (batch, queries, heads, value_depth))
     return views.reshaped(views.moved(result, 2, 1), b.result.shape)
-
-
-def _additive(mask: Array) -> Array:
-    zero = expr.const(0, torch.float32)
-    return Computed(mask.shape, torch.float32, lambda i: expr.where(mask[i], zero, -math.inf))
 
 
 def _has_plain_weights(node: Any) -> str | None:

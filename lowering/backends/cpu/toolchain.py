@@ -22,7 +22,15 @@ from acc.errors import BuildError, UsageError
 
 KERNELS = Path(__file__).with_name("kernels")
 # Hidden, because libgomp has an `acc_wait` of its own, for OpenACC.
-FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
+FLAGS = (
+    "-std=gnu11",
+    "-O2",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-Wno-psabi",
+)
 # Generated arithmetic rounds and wraps as eager's does, one op at a time.
 LOOP_FLAGS = ("-ffp-contract=off", "-fwrapv")
 STEP_FLAGS = ("-O0",)  # the steps only fill in structs, and optimizing them takes seconds

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import string
 from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from acc import acc_ops as ops
 from lowering.loops import expr, views
@@ -16,6 +19,7 @@ from lowering.loops.ops.pointwise import activated
 from lowering.loops.ops.table import element, lowers, widened
 from passes.shapes import sizes
 from passes.shapes.rules.table import broadcast
+from passes.shapes.sizes import Size
 
 
 def _product(b: LoopBuilder, left: Array, right: Array) -> Array:
@@ -63,6 +67,32 @@ def linear(
 ) -> Array:
     product = matmul(b, input=input, other=views.permuted(weight, range(weight.rank)[::-1]))
     return activated(summed(product, bias, residual), activation)
+
+
+def by_head(
+    b: LoopBuilder, query: Array, key: Array, value: Array, mask: Array | None
+) -> tuple[Array, Array, Array, Array | None]:
+    """The operands of attention as [batch][head][row][column]. Keys and values keep their heads."""
+    *lead, heads, queries, _ = (1, *b.result.shape)
+
+    def spread(array: Array, *inner: Size) -> Array:
+        whole = views.broadcast(array, (*lead, *inner))
+        return views.reshaped(whole, (sizes.product(lead), *inner))
+
+    return (
+        spread(query, heads, queries, query.shape[-1]),
+        spread(key, *(1, *key.shape)[-3:]),
+        spread(value, *(1, *value.shape)[-3:]),
+        mask and spread(mask, heads, queries, key.shape[-2]),
+    )
+
+
+def additive(mask: Array) -> Array:
+    """An attention mask as what is added to the scores."""
+    if mask.dtype != torch.bool:
+        return mask
+    zero = expr.const(0, torch.float32)
+    return Computed(mask.shape, torch.float32, lambda i: expr.where(mask[i], zero, -math.inf))
 
 
 def _labels(equation: str, operands: Sequence[Array]) -> tuple[list[str], str]:

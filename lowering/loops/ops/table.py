@@ -52,7 +52,7 @@ def labelled(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic is done in."""
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return torch.float32 if dtype in expr.HALVES else dtype
 
 
 def element(operand: Any, index: Index, shape: Shape, dtype: torch.dtype) -> Expr:
@@ -101,6 +101,13 @@ def is_never_empty(*names: str) -> Check:
         return None
 
     return check
+
+
+def has_fixed_window(node: fx.Node) -> str | None:
+    """For a convolution."""
+    if any(analysis.dtype_of(operand) is None for operand in node.all_input_nodes):
+        return "its window is computed at run time"
+    return "its input is empty" if 0 in symbolic(analysis.argument(node, "input")).shape else None
 
 
 def is_number(*names: str) -> Check:

@@ -1,0 +1,45 @@
+"""The calls that the debugging tools are given."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from acc.errors import UsageError
+from acc.source import Source
+from lowering.verify import Call
+
+
+def one_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> Call:
+    """From a call spelled as `lower`'s sample is."""
+    if not isinstance(inputs, Tensor | list | tuple) or not isinstance(kwargs, Mapping | None):
+        raise UsageError(
+            f"the inputs are a {type(inputs).__name__}, and kwargs a {type(kwargs).__name__}",
+            Source.of_caller(),
+            "pass a list of positional arguments, and a dict of keyword arguments as kwargs",
+        )
+    return [inputs] if isinstance(inputs, Tensor) else list(inputs), dict(kwargs or {})
+
+
+def several_calls(inputs: Any) -> list[Call]:
+    """From a list of calls, as `compare` takes them."""
+    hint = "pass a list of calls: [x1, x2], [(x, mask)] or [{'input_ids': ids}]"
+    calls = [inputs] if isinstance(inputs, Tensor | Mapping) else inputs
+    if isinstance(calls, str) or not hasattr(calls, "__iter__") or not (calls := list(calls)):
+        raise UsageError("there are no inputs to compare on", Source.of_caller(), hint)
+    found: list[Call] = []
+    for call in calls:
+        match call:
+            case Tensor():
+                found.append(([call], {}))
+            case Mapping():
+                found.append(([], dict(call)))
+            case (list() | tuple() as args, Mapping() as kwargs):
+                found.append((list(args), dict(kwargs)))
+            case list() | tuple():
+                found.append((list(call), {}))
+            case _:
+                raise UsageError(f"a call is a {type(call).__name__}", Source.of_caller(), hint)
+    return found

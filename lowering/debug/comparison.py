@@ -1,0 +1,147 @@
+"""Checking a traced or lowered model against eager."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from acc import agreement
+from acc.agreement import Finding
+from acc.errors import UsageError
+from acc.source import Source
+from lowering import verify
+from lowering.debug.calls import several_calls
+from lowering.debug.text import table
+
+Tolerance = float | Mapping[torch.dtype, float] | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """True if the candidate agreed with eager on every call. Print it for the details."""
+
+    calls: tuple[tuple[Finding, ...], ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failed
+
+    @property
+    def failed(self) -> tuple[int, ...]:
+        """The positions of the calls on which the two differ."""
+        return tuple(at for at, call in enumerate(self.calls) if any(f.problem for f in call))
+
+    @property
+    def error(self) -> float:
+        """The largest error, as a share of its tensor's largest value."""
+        return max((finding.error for call in self.calls for finding in call), default=0.0)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        count = f"{len(self.calls)} call{'s' * (len(self.calls) != 1)}"
+        verdict = f"agrees on {count}" if self.ok else f"differs on {len(self.failed)} of {count}"
+        shown = [
+            (at, finding)
+            for at, call in enumerate(self.calls)
+            for finding in call
+            if finding.error or finding.where.startswith("the result")  # not unchanged arguments
+        ]
+        rows = (
+            (at, f.where, f.type, f"{f.error:.1e}", f"{f.tolerance:.0e}", "FAIL" * bool(f.problem))
+            for at, f in shown
+        )
+        problems = (f"call {at}: {f.where} {f.problem}" for at, f in shown if f.problem)
+        header = (">call", "value", "type", ">error", ">allowed", "")
+        return "\n".join([f"The candidate {verdict}.", table(header, rows), *problems])
+
+    __repr__ = __str__
+
+
+def compare(
+    model: Callable[..., Any],
+    candidate: Callable[..., Any],
+    inputs: Any,
+    *,
+    tolerance: Tolerance = None,
+) -> Comparison:
+    """Call both on each input, and compare the results and what became of the arguments.
+
+    Every call starts from the present state, which is left as it is.
+
+    Args:
+        model: The reference, run in eager.
+        candidate: What `trace`, `lower` or `load` returned, or any other callable.
+        inputs: A list of calls. Each is a tensor, a tuple of arguments, a dict of keyword
+            arguments, or a pair of such a tuple and such a dict.
+        tolerance: The largest error to allow, as a share of a tensor's largest value: one number,
+            or a dict by dtype. Integers and bools must be equal.
+    """
+    for name, value in (("model", model), ("candidate", candidate)):
+        if not callable(value):
+            what = f"the {name} is a {type(value).__name__}"
+            raise UsageError(what, Source.of_caller(), "call compare(model, candidate, inputs)")
+    if isinstance(model, nn.Module) and model.training:
+        raise UsageError("the model is in training mode", Source.of_caller(), "call model.eval()")
+    allowed = tolerances(candidate, tolerance)
+    calls = several_calls(inputs)
+    return Comparison(tuple(tuple(compare_call(model, candidate, c, allowed)) for c in calls))
+
+
+def assert_agrees(
+    model: Callable[..., Any],
+    candidate: Callable[..., Any],
+    inputs: Any,
+    *,
+    tolerance: Tolerance = None,
+) -> None:
+    """`compare`, for a test: a difference raises an `AssertionError` that holds the report."""
+    __tracebackhide__ = True  # for pytest
+    comparison = compare(model, candidate, inputs, tolerance=tolerance)
+    if not comparison:
+        raise AssertionError(str(comparison))
+
+
+def tolerances(candidate: Any, tolerance: Tolerance) -> dict[torch.dtype, float]:
+    usual = verify.tolerances_for(candidate)
+    if tolerance is None:
+        return usual
+    given = tolerance if isinstance(tolerance, Mapping) else dict.fromkeys(usual, tolerance)
+    for dtype, value in given.items():
+        if dtype not in usual or not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise UsageError(
+                f"the tolerance is {tolerance!r}",
+                Source.of_caller(),
+                "pass a number such as 1e-4, or one for each floating dtype: {torch.float32: 1e-4}",
+            )
+    return usual | dict(given)
+
+
+def compare_call(
+    model: Callable[..., Any],
+    candidate: Callable[..., Any],
+    call: verify.Call,
+    allowed: verify.Tolerances,
+) -> list[Finding]:
+    """An error of the model's is the caller's to see. One of the candidate's is a finding."""
+    with verify.undone([model, candidate], call):
+        try:
+            expected = agreement.outcome(model, *call)
+        except TypeError as error:
+            raise UsageError(
+                f"the model cannot take this call: {error}",
+                Source.of_caller(),
+                "each entry of the inputs is a whole call: for two arguments, pass [(x, y)]",
+            ) from error
+    with verify.undone([model, candidate], call):
+        try:
+            actual = agreement.outcome(candidate, *call)
+        except Exception as error:
+            return [Finding("the call", f"raised {type(error).__name__}: {error}", error=math.inf)]
+    return verify.findings(expected, actual, candidate, allowed)
