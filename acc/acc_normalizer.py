@@ -14,6 +14,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from acc import acc_ops as _built_in_ops  # noqa: F401  (fills the table)
 from acc.capture import spellings
 from acc.capture.extensions import MAPPINGS, Mapping
@@ -52,13 +54,13 @@ def register_acc_op_mapping(
     Each tuple is (torch's name or names, the op's name), in torch's order; "*" collects the
     remaining positional arguments. By default the op's own arguments are torch's.
     """
-    target = _checked(op_and_target)
+    target = spellings.checked(op_and_target, "op_and_target is")
 
     def register(fn: Function) -> Function:
         op = register_acc_op(fn)
         own = [(name, name) for name in OPS[op].parameters]
         tuples = own if arg_replacement_tuples is None else arg_replacement_tuples
-        MAPPINGS[target] = Mapping(_arguments(tuples), op=op)
+        MAPPINGS[target] = Mapping(_function(target), _arguments(tuples), op=op)
         return op
 
     return register
@@ -71,26 +73,19 @@ def register_custom_acc_mapper_fn(
 
     The node's arguments are all in `node.kwargs`, by the names that the tuples give them.
     """
-    target = _checked(op_and_target)
+    target = spellings.checked(op_and_target, "op_and_target is")
 
     def register(mapper: Function) -> Function:
-        MAPPINGS[target] = Mapping(_arguments(arg_replacement_tuples), node_mapper=mapper)
+        MAPPINGS[target] = Mapping(
+            _function(target), _arguments(arg_replacement_tuples), node_mapper=mapper
+        )
         return mapper
 
     return register
 
 
-def _checked(op_and_target: Any) -> spellings.Target:
-    match op_and_target:
-        case ("call_method", str()) | ("call_module", type()):
-            return (op_and_target[0], op_and_target[1])
-        case ("call_function", function) if callable(function):
-            return spellings.canonical(("call_function", function))
-    raise UsageError(
-        f"op_and_target is {op_and_target!r}",
-        Source.of_caller(),
-        'pass ("call_function", torch.add), ("call_method", "add") or ("call_module", nn.ReLU)',
-    )
+def _function(target: spellings.Target) -> Any:
+    return getattr(Tensor, target[1], None) if target[0] == "call_method" else target[1]
 
 
 def _arguments(tuples: Sequence[tuple[Any, ...]]) -> list[tuple[Sequence[str], str]]:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, fx, nn
 
+from acc import arguments, structure
 from acc.capture import checks, extensions, session, spellings
 from acc.capture.recorder import Options
-from acc.errors import UsageError
-from acc.source import Source
-from acc.torch_private import uncompiled
+from acc.errors import AccError
 from acc.traced import TracedModule
 
 __all__ = ["trace"]
@@ -53,16 +51,24 @@ def trace(
         concrete_args: Arguments to fix by name. Later calls may leave them out.
         sample_kwargs: The keyword arguments.
     """
+    blocked = "acc_normalization_block_list has"
     options = Options(
         normalize=use_acc_normalization,
-        blocked=frozenset(map(spellings.canonical, acc_normalization_block_list or ())),
-        leaves=tuple(leaf_module_list or ()),
-        rewritten=tuple(ast_rewriter_allow_list or ()),
+        blocked=frozenset(
+            spellings.checked(x, blocked) for x in acc_normalization_block_list or ()
+        ),
+        leaves=arguments.classes("leaf_module_list", leaf_module_list),
+        rewritten=arguments.listed(
+            "ast_rewriter_allow_list",
+            ast_rewriter_allow_list,
+            "classes or functions",
+            lambda item: callable(item) and not isinstance(item, nn.Module),
+        ),
         keep_constant_checks=not (remove_assertions and remove_exceptions),
         replay=dont_retrace_gm,
         concrete=dict(concrete_args or {}),
     )
-    traced, _ = record(*prepare(mod, sample_inputs, sample_kwargs), options)
+    traced, _ = record(*arguments.prepare(mod, sample_inputs, sample_kwargs), options)
     removed = {"assert": remove_assertions, "raise": remove_exceptions}
     if any("check" in node.meta for node in traced.graph.nodes):
         checks.remove_checks(traced, [kind for kind, wanted in removed.items() if wanted])
@@ -70,39 +76,19 @@ def trace(
     return traced
 
 
-def prepare(
-    model: Any, sample_inputs: Any, sample_kwargs: Any
-) -> tuple[Callable[..., Any], list[Any], dict[str, Any]]:
-    """Check a model and its sample, and put the model in eval mode."""
-
-    def refuse(what: str, hint: str) -> UsageError:
-        return UsageError(what, Source.of_caller(), hint)
-
-    if not callable(model) or isinstance(model, type):
-        raise refuse(f"the model is a {type(model).__name__}", "pass a module or a function")
-    if not isinstance(sample_inputs, Tensor | list | tuple):
-        raise refuse(
-            f"sample_inputs is a {type(sample_inputs).__name__}",
-            "pass a list of positional arguments; keyword arguments go in sample_kwargs",
-        )
-    if not isinstance(sample_kwargs, Mapping | None):
-        raise refuse(f"sample_kwargs is a {type(sample_kwargs).__name__}", "pass a dict")
-    model = uncompiled(model)
-    if isinstance(model, nn.Module):
-        if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
-            raise refuse("the model has lazy layers with no weights yet", "call it once first")
-        if model.training:
-            warnings.warn("acc compiles inference: putting the model in eval mode", stacklevel=3)
-            model.eval()
-    args = [sample_inputs] if isinstance(sample_inputs, Tensor) else list(sample_inputs)
-    return model, args, dict(sample_kwargs or {})
-
-
 def record(
     model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], options: Options
 ) -> tuple[TracedModule, list[Tensor]]:
     """A trace that still has its checks, and the tensors that a call changes in place."""
-    captured = session.capture(model, args, kwargs, options)
+    try:
+        captured = session.capture(model, args, kwargs, options)
+    except (TypeError, AttributeError) as error:
+        if isinstance(error, AccError) or structure.tensors_in((args, kwargs)):
+            raise
+        raise arguments.refusal(
+            f"the sample has no tensor, and the model fails on it: {error}",
+            "pass tensors, not their shapes; torch.from_numpy converts an array",
+        ) from error
     traced = TracedModule(captured.graph, captured.attributes, captured.convention)
     if options.normalize and extensions.apply_node_mappers(traced, options.blocked):
         traced.delete_all_unused_submodules()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 any_autocast = torch._C._is_any_autocast_enabled
 addmm_activation = torch._addmm_activation  # a GEMM with cuBLAS's ReLU or GELU epilogue
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
+ScriptMethod = torch._C.ScriptMethod
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 
@@ -53,6 +55,27 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 def inside_vmap() -> bool:
     return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def unbatched(tensor: Tensor) -> Tensor:
+    """Inside vmap, the tensor that holds the whole batch."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def has_hooks(module: nn.Module) -> bool:
+    everywhere = (
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_forward_pre_hooks,
+    )
+    return any((module._forward_hooks, module._forward_pre_hooks, *everywhere))
+
+
+def compilation_off() -> contextlib.AbstractContextManager[Any]:
+    """What `torch.compile` has wrapped runs as it was written. Dynamo is slow to import."""
+    in_use = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
+    return torch.compiler.set_stance("force_eager") if in_use else contextlib.nullcontext()
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -117,7 +140,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """The module or function behind a `torch.compile` wrapper."""
     if isinstance(model, nn.Module):
-        return model._modules.get("_orig_mod") or model
+        return model._modules["_orig_mod"] if "_orig_mod" in model._modules else model  # type: ignore[return-value]
     return getattr(model, "_torchdynamo_orig_callable", model)
 
 

@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from acc import acc_tracer, structure
+from acc import acc_tracer, arguments, structure
+from acc.arguments import refusal
 from acc.capture.recorder import Options
-from acc.errors import UsageError
 from acc.registry import OPS
-from acc.source import Source
 from lowering import verify as verification
 from lowering.artifact import archive
 from lowering.build import build, choose_backend, progress
@@ -58,13 +57,15 @@ def lower(
         leaf_module_list: Classes that are not traced, and run in PyTorch as they are.
         edit_passes: Called with the `PassManager` before it runs, to insert or remove passes.
     """
-    model, args, kwargs = acc_tracer.prepare(model, sample_inputs, sample_kwargs)
+    model, args, kwargs = arguments.prepare(model, sample_inputs, sample_kwargs)
     if not isinstance(min_partition_size, int):
-        raise _refuse(f"min_partition_size is {min_partition_size!r}", "pass a number of ops")
+        raise refusal(f"min_partition_size is {min_partition_size!r}", "pass a number of ops")
     if not (edit_passes is None or callable(edit_passes)):
-        raise _refuse(f"edit_passes is {edit_passes!r}", "pass a function of the PassManager")
-    left = _listed("leave_to_pytorch", leave_to_pytorch, "acc ops, such as acc_ops.relu", _is_op)
-    leaves = _listed("leaf_module_list", leaf_module_list, "classes", _is_class)
+        raise refusal(f"edit_passes is {edit_passes!r}", "pass a function of the PassManager")
+    left = arguments.listed(
+        "leave_to_pytorch", leave_to_pytorch, "acc ops, such as acc_ops.relu", _is_op
+    )
+    leaves = arguments.classes("leaf_module_list", leaf_module_list)
     settings = Settings(
         backend, precision, bool(fallback), bool(keep_checks), min_partition_size, left, edit_passes
     )
@@ -101,40 +102,22 @@ def load(
         backend: In place of the one that it was lowered for. A plug-in must be named here.
         edit_passes: What was given to `lower`, if anything was: a file holds no code.
     """
-    classes = _listed("types", types, "classes", _is_class)
+    classes = arguments.classes("types", types)
     progress.info("reading %s", path)
     recipe = archive.read(path, classes, backend, edit_passes)
     with archive.blamed(path):
         return LoweredModule(recipe, rebuild(recipe))
 
 
-def _refuse(what: str, hint: str) -> UsageError:
-    return UsageError(what, Source.of_caller(), hint)
-
-
 def _is_op(value: Any) -> bool:
     return callable(value) and value in OPS
-
-
-def _is_class(value: Any) -> bool:
-    return isinstance(value, type)
-
-
-def _listed(name: str, given: Any, what: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
-    given = () if given is None else given
-    if isinstance(given, str) or not isinstance(given, Collection):
-        raise _refuse(f"{name} is {given!r}, not a list", f"pass a list of {what}")
-    for item in given:
-        if not fits(item):
-            raise _refuse(f"{name} has {item!r}", f"pass a list of {what}")
-    return tuple(given)
 
 
 def _devices(model: Callable[..., Any], tensors: list[Tensor]) -> set[str]:
     """The types of the sample's devices, or of the model's if it is given no tensor."""
     weights = [*model.parameters()] if isinstance(model, nn.Module) else []
     if any(tensor.is_meta for tensor in tensors):
-        raise _refuse("the sample has a meta tensor", "pass real inputs; acc.meta gives shapes")
+        raise refusal("the sample has a meta tensor", "pass real inputs; acc.meta gives shapes")
     if weights and all(weight.is_meta for weight in weights):
-        raise _refuse("the model's weights are meta tensors", "load its weights first")
+        raise refusal("the model's weights are meta tensors", "load its weights first")
     return {tensor.device.type for tensor in tensors or weights[:1]}

@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from acc import metadata
-from acc.errors import BuildError, UnsupportedOpError, UsageError
-from acc.source import Source
+from acc import arguments, metadata
+from acc.errors import BuildError, UnsupportedOpError
 from acc.traced import TracedModule
 from lowering import partition
 from lowering.discovery import find_backend
@@ -74,27 +73,25 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
 
 def choose_backend(settings: Settings, devices: set[str]) -> Backend:
     """`devices` are the types of those that the inputs are on."""
-
-    def refuse(what: str, hint: str) -> UsageError:
-        return UsageError(what, Source.of_caller(), hint)
-
     backend, devices = settings.backend, devices or {"cpu"}
     if not isinstance(backend, str | Backend):
-        raise refuse(f"backend is a {type(backend).__name__}", 'pass a name, such as "cpu"')
+        raise arguments.refusal(
+            f"backend is a {type(backend).__name__}", 'pass a name, such as "cpu"'
+        )
     if backend == "auto":
         chosen = _automatic(devices)
     else:
         chosen = backend if isinstance(backend, Backend) else find_backend(backend)
         chosen.check_available()
     if chosen.devices is not None and devices.isdisjoint(chosen.devices):
-        raise refuse(
+        raise arguments.refusal(
             f"the {chosen.name} backend takes tensors on {' or '.join(chosen.devices)}, and the "
             f"sample is on {' and '.join(sorted(devices))}",
             'move the model and the sample, or use backend="auto"',
         )
     if settings.precision not in (None, "fp32", *chosen.precisions):
         offered = ", ".join(map(repr, (None, *chosen.precisions)))
-        raise refuse(
+        raise arguments.refusal(
             f"the {chosen.name} backend has no precision {settings.precision!r}",
             f"choose from {offered}",
         )

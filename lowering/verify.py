@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from acc import agreement, metadata, structure
 from acc.agreement import Finding
@@ -100,7 +100,7 @@ def findings(expected: Any, actual: Any, candidate: Any, tolerances: Tolerances)
 
 def _drawn(graph: TracedModule) -> Callable[[str], bool] | None:
     """Which parts of an outcome a draw reaches. It fills memory in order, so layout matters."""
-    random = set()
+    random: set[fx.Node] = set()
     for node in graph.graph.nodes:
         draws = metadata.traits(node) & Trait.RANDOM or "random" in node.meta
         if draws or not random.isdisjoint(node.all_input_nodes):

@@ -107,5 +107,5 @@ def _word_reader(tensors: list[Tensor]) -> Callable[[], bytes]:
         return bytes
     offsets = np.array(places, dtype=np.intp) - min(places)
     span = (ctypes.c_uint32 * (int(offsets.max()) + 1)).from_address(4 * min(places))
-    take = np.frombuffer(span, dtype=np.uint32).take
+    take = np.frombuffer(memoryview(span), dtype=np.uint32).take
     return lambda: take(offsets).tobytes()

@@ -36,9 +36,9 @@ class Pass:
     steps: tuple[Pass, ...] = ()  # for a fixed point, what is repeated in place of `run`
 
 
-def fixed_point(name: str, passes: Iterable[Pass]) -> Pass:
+def fixed_point(name: str, passes: Iterable[Pass | Callable[..., Any]]) -> Pass:
     """A pass that repeats `passes` until none of them changes the graph."""
-    return Pass(name, lambda module: False, steps=tuple(passes))
+    return Pass(name, lambda module: False, steps=tuple(map(_as_pass, passes)))
 
 
 class PassManager:

@@ -30,6 +30,7 @@ def default_pipeline(*, dynamic_shapes: Any = None, keep_checks: bool = False) -
             merge_linears,
             fuse_epilogues,
             simplify,
+            merge_common_subexpressions,
             remove_dead_code,
         ]
     )

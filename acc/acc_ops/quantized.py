@@ -22,7 +22,8 @@ _Op = Callable[..., Tensor]
 
 def _out_type(scale: Any, zero_point: Any, dtype: torch.dtype | None = None) -> TensorMetadata:
     with recording().paused():
-        qparams = {"scale": float(scale), "zero_point": int(zero_point)}
+        scale, zero_point = (x.item() if isinstance(x, Tensor) else x for x in (scale, zero_point))
+    qparams = {"scale": scale, "zero_point": zero_point}
     return build_raw_tensor_meta(dtype=dtype, qparams=qparams)
 
 

@@ -23,8 +23,8 @@ class Attributes:
         self._paths: dict[int, tuple[str, Any]] = {}
         self._taken: set[str] = set()
         self._next_suffix: dict[str, int] = {}
-        if isinstance(model, nn.Module):
-            self._name_module(model, "")
+        if isinstance(module := getattr(model, "__self__", model), nn.Module):
+            self._name_module(module, "")
 
     def _name_module(self, module: nn.Module, path: str) -> None:
         self._paths[id(module)] = (path, module)

@@ -134,7 +134,8 @@ class Convention:
             mismatch = MismatchError("settings", self.autocast, autocast.settings())
             raise self._refusal("autocast", mismatch)
         given = (*args, *kwargs.values(), *self._default_values)
-        values, found = [], Found()
+        values: list[Any] = []
+        found = Found()
         for name, pattern in self.patterns.items():
             value = given[places[len(values)]]
             values.append(value)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from acc import metadata
 from acc.capture.spellings import Target
 from acc.errors import TraceError
 from acc.registry import OPS
+from acc.torch_private import has_hooks
 
 MAPPINGS: dict[Target, Mapping] = {}
 
@@ -20,6 +22,7 @@ MAPPINGS: dict[Target, Mapping] = {}
 class Mapping:
     """`arguments` has, in torch's order, (torch's names for an argument, our name)."""
 
+    function: Any  # that is mapped
     arguments: Sequence[tuple[Sequence[str], str]]
     op: Callable[..., Any] | None = None
     node_mapper: Callable[[fx.Node, fx.GraphModule], fx.Node | None] | None = None
@@ -35,8 +38,17 @@ class Mapping:
                 renamed[ours] = rest.pop(0)
             elif given := [name for name in theirs if name in left]:
                 renamed[ours] = left.pop(given[0])
-        unused = [value for value in (*rest, *left.values()) if not _is_off(value)]
-        return None if unused else renamed
+        lost = [
+            value for name, value in left.items() if not (value is False and self._is_off(name))
+        ]
+        return renamed if all(value is None for value in (*rest, *lost)) else None
+
+    def _is_off(self, option: str) -> bool:
+        """torch's Python functions pass on every option, such as `inplace=False`."""
+        if not inspect.isfunction(self.function):
+            return False
+        parameter = inspect.signature(self.function).parameters.get(option)
+        return parameter is None or not parameter.default
 
     def apply(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Trace the mapped op. A node mapper's turn comes once the graph is whole."""
@@ -44,9 +56,10 @@ class Mapping:
         return NotImplemented if self.op is None or renamed is None else self.op(**renamed)
 
 
-def _is_off(value: Any) -> bool:
-    """torch's Python functions pass on every option, such as `inplace=False` and `out=None`."""
-    return value is None or value is False
+def mapping_for(module: nn.Module) -> Mapping | None:
+    """A mapper would drop the module's hooks."""
+    mapping = MAPPINGS.get(("call_module", type(module)))
+    return None if mapping is None or has_hooks(module) else mapping
 
 
 def apply_node_mappers(module: fx.GraphModule, blocked: frozenset[Target]) -> bool:
@@ -56,7 +69,7 @@ def apply_node_mappers(module: fx.GraphModule, blocked: frozenset[Target]) -> bo
         target: Any = node.target
         key = (node.op, type(module.get_submodule(target)) if node.op == "call_module" else target)
         mapping = MAPPINGS.get(key) if node.op.startswith("call_") and key not in blocked else None
-        if mapping is not None:
+        if mapping and (node.op != "call_module" or mapping_for(module.get_submodule(target))):
             changed |= _replace(node, mapping, module)
     return changed
 

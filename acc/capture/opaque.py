@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from acc.capture.backups import PythonRng
 from acc.capture.watch import OpaqueCall
 from acc.registry import OPS
 from acc.shape_impls import shape_impl
-from acc.torch_private import no_torch_function
+from acc.torch_private import no_torch_function, unbatched
 
 if TYPE_CHECKING:
     from acc.capture.recorder import Recorder
@@ -51,7 +52,7 @@ def record_opaque(
     with recorder.paused():
         recorder.generators.before_draw(generators)
     node = tape.add(kind, target, (*receiver, *args), kwargs)
-    if not is_module and any(map(inspect.isfunction, leaves)):
+    if not is_module and any(map(_is_function, leaves)):
         raise tape.refuse(
             f"{metadata.target_name(node)} takes a function, whose effects cannot be recorded",
             "put the module that makes this call in leaf_module_list",
@@ -63,7 +64,7 @@ def record_opaque(
         run = shape_impl(target if kind == "call_function" and target in OPS else run)
     before = list(structure.leaves((values, named)))
 
-    call = watch.call = OpaqueCall(operands)
+    call = watch.call = OpaqueCall(list(map(unbatched, operands)))
     # The call draws afresh on every run, so its draws freeze nothing.
     python_rng = PythonRng(recorder.snapshot.generators)
     try:
@@ -95,6 +96,10 @@ def record_opaque(
         recorder.outside_writes.add(node)
     with no_torch_function():
         return _bind(recorder, node, result)
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, functools.partial)
 
 
 def _real(arguments: Any) -> Any:

@@ -36,15 +36,18 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]
             stack.callback(setattr, owner, name, original)
             setattr(owner, name, _intercepted(original, handler))
 
+        stack.enter_context(torch_private.compilation_off())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         for name in ("is_compiling", "is_exporting"):
             intercept(torch.compiler, name, _is_compiling)
         intercept(np.random, "default_rng", _new_generator)
         intercept(nn.Module, "__call__", _call_module)
         intercept(nn.Module, "__setattr__", _set_attribute)
-        intercept(torch.jit.ScriptFunction, "__call__", _call_script)
-        for owner in (torch, torch.random):
+        for scripted in (torch.jit.ScriptFunction, torch_private.ScriptMethod):
+            intercept(scripted, "__call__", _call_script)
+        for space in (torch, torch.random):
             for name in ("manual_seed", "get_rng_state", "set_rng_state"):
-                intercept(owner, name, _call_as_written)
+                intercept(space, name, _call_as_written)
         intercept(*torch_private.VMAP_SETUP, _call_unrecorded)
         for owner, name in torch_private.VMAP_PRIMITIVES:
             intercept(owner, name, _call_as_written)
@@ -99,7 +102,7 @@ def _is_compiling(recorder: Any, original: Any, args: Any, kwargs: Any) -> bool:
 def _new_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
     generator = original(*args, **kwargs)
     if all(seed is None for seed in (*args, *kwargs.values())) and is_users(user_frame().f_code):
-        raise recorder.watch.refuse(
+        raise recorder.tape.refuse(
             "the model makes a NumPy generator with no seed, so one draw would be frozen into "
             "the graph",
             "use torch.rand, or put the module that draws in leaf_module_list",

@@ -130,7 +130,8 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """What the user has set on a tensor. Names with an underscore are torch's own marks."""
-    return {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+    marks = ("persistent",) if "_is_buffer" in vars(tensor) else ()  # of an nn.Buffer
+    return {k: v for k, v in vars(tensor).items() if not k.startswith("_") and k not in marks}
 
 
 def copy_pattern(pattern: Any) -> Any:

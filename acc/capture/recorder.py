@@ -30,6 +30,7 @@ from acc.torch_private import (
     inside_vmap,
     no_torch_function,
     overrides_torch_function,
+    storage_of,
     with_torch_function,
 )
 
@@ -70,6 +71,7 @@ class Recorder(TorchFunctionMode):
         self.checks = Checks(self)
         self._default_device = torch.get_default_device()
         self._twins: set[int] = set()
+        self._overwritten: dict[int, Any] = {}  # real memory to which a meta tensor was written
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -120,7 +122,7 @@ class Recorder(TorchFunctionMode):
     def _after_failure(self, name: str, error: Exception, operands: Any) -> None:
         """The model may catch the error and go another way, so guard all that could cause it."""
         if isinstance(error, torch.linalg.LinAlgError):
-            self.watch.refuse(
+            self.tape.refuse(
                 f"the model's path depends on whether this call fails ({error})",
                 "use the `_ex` form of the call, which returns a status",
             )
@@ -342,8 +344,10 @@ class Recorder(TorchFunctionMode):
         if not self.on_meta:
             return values
         tensors = structure.tensors_in(values)
-        if not any(tensor.is_meta for tensor in tensors):
+        if not any(t.is_meta or id(storage_of(t)) in self._overwritten for t in tensors):
             return values
+        if op and op.traits & Trait.WRITES and (storage := storage_of(values["input"])) is not None:
+            self._overwritten[id(storage)] = storage
         if op and op.traits & Trait.READS_VALUES:
             raise self.tape.refuse(
                 "the model reads the value of a tensor, and a meta tensor has none",
@@ -361,8 +365,8 @@ class Recorder(TorchFunctionMode):
         outer, path = tape.module_path, tape.attributes.path_of(module)
         tape.module_path = outer if path is None else path
         try:
-            mapping = extensions.MAPPINGS.get(("call_module", type(module)))
-            if self.is_leaf(module) or (mapping and self.options.normalize):
+            is_mapped = path != "" and self.options.normalize and extensions.mapping_for(module)
+            if self.is_leaf(module) or is_mapped:
                 target = tape.attributes.use(module)
                 return record_opaque(self, "call_module", target, call, args, kwargs)
             with self._mapped_forward(module):

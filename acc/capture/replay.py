@@ -7,12 +7,22 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, fx
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from acc.registry import active
 
 
 def replay(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    return _Replay(module).run(*inputs)
+    return _thawed(_Replay(module).run(*inputs))
+
+
+def _thawed(value: Any) -> Any:
+    """The interpreter returns fx's immutable lists and dicts."""
+    if isinstance(value, immutable_dict):
+        return {key: _thawed(item) for key, item in value.items()}
+    if isinstance(value, immutable_list):
+        return list(map(_thawed, value))
+    return tuple(map(_thawed, value)) if type(value) is tuple else value
 
 
 class _Replay(fx.Interpreter):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from acc import metadata, structure
+from acc import arguments, metadata, structure
 from acc.capture import autocast, patches, reach, rewriter, tracked
 from acc.capture.attributes import Attributes
 from acc.capture.backups import Backups
@@ -48,6 +48,10 @@ class Run:
 
         signature = signature_of(model, options.concrete)
         named = name_arguments(signature, args, kwargs)
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        for name in (n for n in options.concrete if not (takes_any or n in signature.parameters)):
+            takes = f"the model takes {', '.join(signature.parameters)}"
+            raise arguments.refusal(f"concrete_args has {name!r}, which is no argument", takes)
         self.recorder = Recorder(self.tape, snapshot, backups, options, named)
         generators = self.recorder.generators
         self.convention = self._take_arguments(signature, named)
@@ -130,10 +134,10 @@ class Run:
                 else:
                     self.result = model(*args, **kwargs)
             except Exception:
-                if recorder.watch.refusal is None:
+                if recorder.tape.refusal is None:
                     raise
-        if recorder.watch.refusal is not None:
-            raise recorder.watch.refusal from None
+        if recorder.tape.refusal is not None:
+            raise recorder.tape.refusal from None
         self._refuse_strangers()
         with recorder.activated(recorder), recorder.watch.lifted():
             self._describe_results()

@@ -20,7 +20,7 @@ def _len(value: Any) -> Any:
 def _next(iterator: Any, *default: Any) -> Any:
     recorder = active.recording
     if recorder is not None and id(iterator) in recorder.snapshot.objects:
-        raise recorder.watch.refuse(
+        raise recorder.tape.refuse(
             "the model advances an iterator that outlives the call, so one item would be frozen "
             "into the graph",
             "keep the position in a buffer, or put the module in leaf_module_list",

@@ -13,7 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acc.errors import UsageError
 from acc.registry import OPS, SPELLINGS
+from acc.source import Source
 from acc.torch_private import qualified_op_name
 
 Target = tuple[str, Any]  # fx's (op, target), such as ("call_method", "relu")
@@ -127,8 +129,17 @@ def target_of(function: Any) -> Target:
     return "call_function", function
 
 
-def canonical(target: Target) -> Target:
+def checked(target: Any, subject: str) -> Target:
     """A target as users name it, in the form that `target_of` gives."""
-    if target[0] == "call_function" and target[1] in _OPERATOR_METHODS:
-        return "call_method", _OPERATOR_METHODS[target[1]]
-    return target
+    match target:
+        case ("call_function", function) if callable(function) and function in _OPERATOR_METHODS:
+            return "call_method", _OPERATOR_METHODS[function]
+        case ("call_function", function) if callable(function):
+            return "call_function", function
+        case ("call_method", str()) | ("call_module", type()):
+            return target[0], target[1]
+    raise UsageError(
+        f"{subject} {target!r}",
+        Source.of_caller(),
+        'pass ("call_function", torch.add), ("call_method", "add") or ("call_module", nn.ReLU)',
+    )

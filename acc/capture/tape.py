@@ -54,6 +54,7 @@ class Tape:
         self.normalized = normalized
         self.module_path = ""
         self.called = ""
+        self.refusal: TraceError | None = None
         self.fixed_source: Source | None = None  # set while an existing graph is replayed
         self.check: Any = None  # the rewritten check whose condition is being evaluated
         self.from_inputs: set[fx.Node] = set()  # nodes that depend on an input's elements
@@ -71,7 +72,9 @@ class Tape:
         return self.fixed_source or Source.of_caller(self.module_path)
 
     def refuse(self, what: str, hint: str) -> TraceError:
-        return TraceError(what, self.source(), hint)
+        """An error that ends the trace even if the model, or C++, catches it."""
+        self.refusal = TraceError(what, self.source(), hint)
+        return self.refusal
 
     # Nodes
 

@@ -16,7 +16,6 @@ from torch import Tensor
 from acc import metadata, structure
 from acc.capture.backups import Backups
 from acc.capture.tape import Tape
-from acc.errors import TraceError
 from acc.torch_private import DispatchMode, no_torch_function, written_operands
 
 _MAKE_A_LEAF = "put the module in leaf_module_list, and pass it every tensor that it reads"
@@ -35,7 +34,6 @@ class Watch(DispatchMode):
         super().__init__()
         self.tape, self.backups = tape, backups
         self.call: OpaqueCall | None = None
-        self.refusal: TraceError | None = None  # kept, since C++ and models swallow exceptions
 
     def before_write(self, tensor: Tensor) -> bool:
         """Save `tensor` if it outlives the trace. Returns whether it does."""
@@ -73,16 +71,11 @@ class Watch(DispatchMode):
                 tape.bind_tensor(result, tape.argument(known[0]))
                 return
         if known or torch.Tag.nondeterministic_seeded in func.tags:
-            raise self.refuse(f"{func} was called where the tracer cannot record it (from C++?)")
+            what = f"{func} was called where the tracer cannot record it (from C++?)"
+            raise tape.refuse(what, _MAKE_A_LEAF)
 
     def _check_hidden_operands(self, call: OpaqueCall, operands: list[Tensor]) -> None:
         for tensor in operands:
             if self.tape.is_computed(tensor) and not metadata.shares_memory(tensor, call.operands):
-                raise self.refuse(
-                    "this call reads a computed tensor that is not among its arguments"
-                )
-
-    def refuse(self, what: str, hint: str = _MAKE_A_LEAF) -> TraceError:
-        """An error that ends the trace even if the model catches it."""
-        self.refusal = self.tape.refuse(what, hint)
-        return self.refusal
+                what = "this call reads a computed tensor that is not among its arguments"
+                raise self.tape.refuse(what, _MAKE_A_LEAF)

@@ -56,7 +56,12 @@ def write(path: files.StrPath, graph: Mapping[str, Any], weights: Mapping[str, T
     with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
         archive.writestr(_member(GRAPH), text)
         with archive.open(_member(WEIGHTS), "w", force_zip64=True) as member:
-            tensors.write(weights, lambda data: (digest.update(data), member.write(data)))
+
+            def put(data: Any) -> None:
+                digest.update(data)
+                member.write(data)
+
+            tensors.write(weights, put)
         manifest = {
             "format": FORMAT,
             "written_by": {"acc": acc.__version__, "torch": str(torch.__version__)},

@@ -191,7 +191,8 @@ class _Search:
         cuts = [at for at in range(len(nodes) + 1) if _can_cut(nodes, at)]
         # One build that returns every value finds most faults. But it defeats fusion.
         fault = self._fault(whole, nodes, every_value=True)
-        end = fault and fault[0] and next(at for at in cuts if at > nodes.index(fault[0]))
+        wrong = fault[0] if fault else None
+        end = next(at for at in cuts if at > nodes.index(wrong)) if wrong else 0
         for start in _receding([at for at in cuts if at < end]) if end else ():
             if self._fault(whole, nodes[start:end]):
                 return self._shrunk(whole, cuts, start, end)

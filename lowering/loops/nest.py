@@ -90,7 +90,7 @@ def _merged(over: list[Expr], exprs: list[Expr]) -> tuple[list[Expr], list[Expr]
             groups[-1].append(inner)
         else:
             groups.append([inner])
-    replacements = {}
+    replacements: dict[Expr, Expr] = {}
     merged = []
     for *outers, inner in groups:
         if outers:

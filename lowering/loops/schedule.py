@@ -95,8 +95,8 @@ class Schedule:
 
     def _operand(self, operand: Operand, call: Call) -> Strided:
         array, accepts = operand.array, operand.accepts
-        if (memory := self._layout.strided(array)) and accepts(memory):
-            return memory
+        if (in_place := self._layout.strided(array)) and accepts(in_place):
+            return in_place
         index = expr.variables(array.shape)
         element = self._fusion.inlined(array[index])
         varying = tuple(

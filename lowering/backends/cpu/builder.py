@@ -82,7 +82,7 @@ class CpuBuilder(LoopBuilder):
         clamp: Sequence[float] = NO_CLAMP,
     ) -> Array:
         """Run an `acc_layer_job`. The residual and the result have `shape`, channels last."""
-        operands = {
+        operands: dict[str, Any] = {
             "input": image,
             "weights": Operand(weights, Strided.is_dense),
             "bias": bias,

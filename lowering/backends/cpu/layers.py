@@ -23,10 +23,12 @@ _IS_A_CONVOLUTION = [is_floating, is_weight("weight"), is_never_empty("weight"),
 
 def _split(activation: Any) -> tuple[Sequence[float], Any]:
     """(the clamp that a kernel applies itself, what is left for its epilogue)."""
-    name, options = activation or (None, {})
-    if name == "hardtanh":
-        return (options["min_val"], options["max_val"]), None
-    return ((0, math.inf), None) if name == "relu" else (NO_CLAMP, activation)
+    match activation:
+        case ("relu", _):
+            return (0, math.inf), None
+        case ("hardtanh", {"min_val": low, "max_val": high}):
+            return (low, high), None
+    return NO_CLAMP, activation
 
 
 @backend.converter(ops.linear, ops.fused_linear)

@@ -163,7 +163,8 @@ class NativeProgram:
             outputs.append((shape, strides, port.dtype))
         held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self._interface.offsets)()
         team = (ctypes.addressof(openmp), threads) if openmp else (0, 1)
-        head = (*team, *map(ctypes.addressof, (*held, self._pointers)))
+        arrays: Any = (*held, self._pointers)
+        head = (*team, *map(ctypes.addressof, arrays))
         unread = 64  # planning works out addresses, and follows none
         call = self._pack(*head, unread, 0, *[unread] * self._tensors)
         plan = _Plan(head, self._library.acc_plan(self._program, call), outputs, held)

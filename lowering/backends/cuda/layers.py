@@ -22,7 +22,8 @@ from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_emp
 from passes import analysis
 from passes.shapes import shape_of, sizes
 
-_RELU, _TANH_GELU = ("relu", {}), ("gelu", {"approximate": "tanh"})
+_RELU: Any = ("relu", {})
+_TANH_GELU = ("gelu", {"approximate": "tanh"})
 
 
 def _activated_linear(input: Tensor, weight: Tensor, bias: Tensor, *, is_gelu: bool) -> Tensor:
@@ -62,7 +63,7 @@ def _convolve_with_relu(
 ) -> Tensor:
     image, filters = input.movedim(-1, 1), weight.movedim(-1, 1)
     added = None if residual is None else residual.movedim(-1, 1)
-    if not (input.is_cuda and torch.backends.cudnn.enabled):  # type: ignore[attr-defined]
+    if not (input.is_cuda and torch.backends.cudnn.enabled):
         result = ops.fused_conv2d(
             input=image, weight=filters, bias=bias, residual=added, activation=_RELU, **window
         )
@@ -99,7 +100,7 @@ def _convolution(
     operands: dict[str, Operand | None] = {"input": batched(input), "weight": batched(weight)}
     if bias and activation == _RELU and window["groups"] == 1:
         function = functools.partial(_convolve_with_relu, **window)
-        operands |= {"bias": b.operand(bias), "residual": residual and batched(residual)}
+        operands |= {"bias": b.operand(bias), "residual": batched(residual) if residual else None}
         bias = residual = activation = None
     else:  # torch would add the bias in a kernel of its own, so it joins the generated loop
         op = ops.conv2d if b.node.target is ops.fused_conv2d else b.node.target

@@ -93,7 +93,7 @@ def is_floating(node: fx.Node) -> str | None:
 
 def is_never_empty(*names: str) -> Check:
     def check(node: fx.Node) -> str | None:
-        env = env_of(node.graph.owning_module)  # type: ignore[arg-type]
+        env = env_of(node.graph.owning_module)
         for name in names:
             tensors = analysis.tensors_of(fx.map_arg(node.kwargs.get(name), symbolic))
             if any(not env.decide("gt", size, 0) for t in tensors for size in t.shape):
