@@ -16,6 +16,10 @@ ENTRY_POINT_GROUP = "acc.backends"
 BUILT_IN = tuple(module.name for module in pkgutil.iter_modules(backends.__path__))
 
 
+def backend_names() -> list[str]:
+    return [*BUILT_IN, *(entry.name for entry in metadata.entry_points(group=ENTRY_POINT_GROUP))]
+
+
 def find_backend(name: str) -> Backend:
     """Only the plug-in that is asked for is imported, so a broken one affects no other."""
     if name in BUILT_IN:
@@ -23,7 +27,7 @@ def find_backend(name: str) -> Backend:
         return backend
     plug_ins = {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
     if name not in plug_ins:
-        names = ["auto", *BUILT_IN, *plug_ins]
+        names = ["auto", *backend_names()]
         close = difflib.get_close_matches(str(name).lower(), names, n=1)
         hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(names)}"
         raise UsageError(f"there is no backend named {name!r}", Source.of_caller(), hint)

@@ -123,7 +123,8 @@ class Backend:
         requires: Checks that every node must pass.
         precisions: The values of `lower(precision=)` that it offers.
         passes: Run after the standard ones.
-        check_available: Raises `BuildError` if this machine lacks something that it needs.
+        check_available: Raises `BuildError` if this machine lacks something that it needs. If
+            it returns a string, `acc info` shows that.
     """
 
     name: str

@@ -106,6 +106,8 @@ def annotate(node: fx.Node, env: ShapeEnv) -> None:
         node.meta["value"] = _sample_value(node)
     elif traits & (Trait.VIEW | Trait.MAYBE_VIEW) and not _converts(node):
         node.meta["aliases"] = True
+        for source in (s for s in analysis.memory_sources(node) if "in_place" in s.meta):
+            node.meta["in_place"] = source.meta["in_place"]
     infer_node(node, env)
     if analysis.tensors_of(result := symbolic(node)):
         node.meta["symbolic"], node.meta["tensor_meta"] = _described(result, node, env)

@@ -25,7 +25,10 @@ from lowering.artifact.values import (
 )
 
 _Parameter = inspect.Parameter
-_KINDS = {kind.name.lower(): kind for kind in type(_Parameter.KEYWORD_ONLY)}
+_KINDS: dict[str, Any] = {
+    name: getattr(_Parameter, name.upper())
+    for name in "positional_only positional_or_keyword var_positional keyword_only var_keyword".split()
+}
 
 
 @dataclass(frozen=True)

@@ -104,6 +104,12 @@ def read(path: files.StrPath) -> Contents:
         return Contents(manifest, json.loads(text), weights)
 
 
+def describe(path: files.StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The manifest and the settings of a file that has been read before."""
+    with _opened(path) as archive:
+        return _manifest(path, archive), json.loads(archive.read(GRAPH))["settings"]
+
+
 def refusal(path: files.StrPath, why: str, hint: str = "copy or save it again") -> ArchiveError:
     return ArchiveError(f"cannot load {os.fspath(path)!r}: {why}", hint=hint)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import statistics
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -22,6 +21,7 @@ from lowering.build import Built
 from lowering.debug.calls import one_call
 from lowering.debug.stepper import Stepper
 from lowering.debug.text import table
+from lowering.debug.timing import now
 from lowering.kit import KernelTime, Partition, Program
 from lowering.partition import Place
 from lowering.runtime import LoweredModule, parts_of
@@ -111,14 +111,20 @@ def profile(
         shape_prop_pass(built.optimized, *call[0], **call[1])
 
     by_name = {node.name: node for node in built.optimized.graph.nodes}
+    medians = [
+        statistics.median(time.seconds for _, time in each) for each in zip(*runs[1:], strict=True)
+    ]
+    timed = list(zip(runs[0], medians, strict=True))
+    # An op that takes several kernels counts its operations in the slowest of them.
+    owners = {
+        name: step for (_, step), _ in sorted(timed, key=lambda t: t[1]) for name in step.nodes
+    }
     kernels = []
-    for samples in zip(*runs[1:], strict=True):
-        runs_in, first = samples[0]
-        seconds = statistics.median(sample.seconds for _, sample in samples)
-        nodes = [by_name[name] for name in first.nodes if name in by_name]
-        where = _origin(nodes)
-        flops = sum(map(_flops, nodes))
-        kernels.append(Kernel(first.name, runs_in, first.nodes, *where, seconds, flops))
+    for (runs_in, step), seconds in timed:
+        nodes = [by_name[name] for name in step.nodes if name in by_name]
+        owned = [node for node in nodes if owners[node.name] is step]
+        where, flops = _origin(owned or nodes), sum(map(_flops, owned))
+        kernels.append(Kernel(step.name, runs_in, step.nodes, *where, seconds, flops))
     return Profile(tuple(kernels))
 
 
@@ -163,9 +169,9 @@ class _Timer:
                 for kernel in _run_partition(step, *next(programs), stepper):
                     yield self._stitched.backend.name, kernel
             elif plan.places[step] is Place.PYTORCH:
-                start = _now()
+                start = now()
                 stepper.run(step)
-                seconds = _now() - start
+                seconds = now() - start
                 yield "pytorch", KernelTime(metadata.target_name(step), (step.name,), seconds)
             elif plan.places[step] is Place.RUNTIME:
                 stepper.run(step)
@@ -175,15 +181,9 @@ def _run_partition(
     partition: Partition, index: int, program: Program, stepper: Stepper
 ) -> list[KernelTime]:
     inputs = [stepper.values[node] for node in partition.inputs]
-    start = _now()
+    start = now()
     stepper.values |= zip(partition.outputs, program(*inputs), strict=True)
-    seconds = _now() - start
+    seconds = now() - start
     if hasattr(program, "profile"):
         return list(program.profile(*inputs))
     return [KernelTime(f"partition {index}", tuple(n.name for n in partition.nodes), seconds)]
-
-
-def _now() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()

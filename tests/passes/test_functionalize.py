@@ -70,6 +70,16 @@ def test_a_write_that_cannot_be_undone_stays_in_pytorch():
     assert "copy_" in [op.op for op in report.fallbacks]
 
 
+def test_a_copy_of_memory_that_changes_in_place_is_made_before_the_write():
+    def model(x):
+        source, copy = x.sin(), torch.zeros(2, *x.shape)
+        copy.copy_(source)
+        source.index_fill_(0, torch.tensor([0]), 2)
+        return copy[1] * -1, source
+
+    optimized(model, ROWS)
+
+
 def test_buffers_are_written_back():
     class Running(nn.Module):
         def __init__(self):

@@ -66,7 +66,7 @@ class CpuBuilder(LoopBuilder):
         fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": (rows, rows, 1, 1, 0, 1), "panel": panel}
         image = views.reshaped(input, (1, 1, 1, rows, features))
         return self.layer(
-            "conv", fields, image, packed, (*input.shape[:-1], out_features), **epilogue
+            "linear", fields, image, packed, (*input.shape[:-1], out_features), **epilogue
         )
 
     def layer(
@@ -117,6 +117,6 @@ backend = Backend(
     CpuBuilder,
     sizes="symbolic",
     requires=[dtype_in(*spelling.TYPES), is_strided],
-    check_available=toolchain.toolchain,
+    check_available=lambda: str(toolchain.toolchain()),
 )
 add_converters(backend)

@@ -57,6 +57,10 @@ class Toolchain:
     command: tuple[str, ...]  # the compiler and its flags
     identity: str  # all that the built code depends on, apart from the generated source
 
+    def __str__(self) -> str:
+        options = (word for word in self.command if word not in FLAGS)
+        return f"{shlex.join(options)}, cached in {cache_folder()}"
+
     def kernel_objects(self) -> list[Path]:
         """The hand-written kernels, built once for each machine."""
 

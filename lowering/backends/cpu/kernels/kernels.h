@@ -52,11 +52,12 @@ typedef struct {
 // convolution along x with a kernel of 1.
 //
 // acc_conv       weights [group][panel][z][y][x][channel][column of the panel]
+// acc_linear     the same kernel, by the name that profiles should show
 // acc_winograd   weights [panel][(tile + 2)^2][channel][column of the panel], for one group, a 3x3
 //                kernel, no stride or dilation, and whole vectors of channels on both sides
 // acc_depthwise  weights [vector][y][j][x][lane], where output channel c reads input c ^ j. A group
 //                has as many outputs as inputs: a power of two, and at most a vector
-extern const acc_kernel acc_conv, acc_winograd, acc_depthwise;
+extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise;
 typedef struct {
   acc_view input;             // [batch][z][y][x][channel]
   acc_view residual, output;  // [pixel][channel]; they may be the same memory

@@ -1,0 +1,3 @@
+from lowering.cli.main import main
+
+main(prog_name="acc")

@@ -1,0 +1,143 @@
+"""A suite file: TOML that lists models, their inputs, backends and tolerances."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from acc.errors import UsageError
+from lowering import files
+from lowering.cli.models import Job, nearest
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Row:
+    """One model on one backend."""
+
+    name: str
+    job: Job
+    also_on: list[list[str]]  # more calls, such as ones at other sizes
+    calls: int  # with fresh values in the job's own inputs
+    tolerance: float | None
+    timeout: float
+    max_slowdown: float
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
+
+
+def _are_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(map(_is_text, value))
+
+
+def _is_number_from(least: float) -> Callable[[Any], bool]:
+    return lambda value: type(value) in (int, float) and least <= value < math.inf
+
+
+_TEXT, _TEXTS = (_is_text, "a string"), (_are_texts, "a list of strings")
+_SWITCH = (lambda value: isinstance(value, bool), "true or false")
+# Each key's default, its test and what that wants. Any may also stand at the top, for every model.
+_SETTINGS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
+    "inputs": ([], *_TEXTS),
+    "also_on": (
+        [],
+        lambda v: isinstance(v, list) and all(map(_are_texts, v)),
+        "a list of lists of inputs",
+    ),
+    "backends": (["auto"], lambda value: _are_texts(value) and bool(value), "a list of backends"),
+    "dynamic": ([], *_TEXTS),
+    "pretrained": (None, *_SWITCH),
+    "precision": (None, *_TEXT),
+    "fallback": (True, *_SWITCH),
+    "calls": (3, lambda value: type(value) is int and 1 <= value <= 1000, "from 1 to 1000"),
+    "tolerance": (None, _is_number_from(0), "a number such as 1e-4"),
+    "timeout": (
+        600,
+        lambda value: _is_number_from(0.001)(value) and value <= 1e6,
+        "a number of seconds",
+    ),
+    "max_slowdown": (1.5, _is_number_from(1), "a factor of 1 or more"),
+}
+_OF_A_MODEL = _SETTINGS | {"model": (None, *_TEXT), "name": (None, *_TEXT)}
+
+
+def read(path: str) -> list[Row]:
+    document = _parsed(path)
+    entries: Any = document.pop("models", None)
+    shared = _checked(document, _SETTINGS, path, also=["models"])
+    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) for e in entries)):
+        raise UsageError(
+            "the suite lists no models",
+            path,
+            'add a [[models]] table with model = "torchvision:resnet18"',
+        )
+    defaults = {key: default for key, (default, *_) in _OF_A_MODEL.items()}
+    rows: list[Row] = []
+    for number, entry in enumerate(entries, 1):
+        where = f"{path}, model {number}"
+        given: dict[str, Any] = defaults | shared | _checked(entry, _OF_A_MODEL, where)
+        if given["model"] is None:
+            raise UsageError("the key 'model' is missing", where, 'add model = "file.py:factory"')
+        rows += [_row(given, backend, files.as_path(path).parent) for backend in given["backends"]]
+    for name in (name for name, count in Counter(row.name for row in rows).items() if count > 1):
+        raise UsageError(
+            f"two rows are both named {name}", path, "give each model a `name` of its own"
+        )
+    return rows
+
+
+def _row(given: dict[str, Any], backend: str, folder: Path) -> Row:
+    options = {
+        key: given[key]
+        for key in ("model", "inputs", "pretrained", "dynamic", "precision", "fallback")
+    }
+    return Row(
+        f"{given['name'] or given['model']} [{backend}]",
+        Job(**options, backend=backend, folder=str(folder.resolve())),
+        **{key: given[key] for key in ("also_on", "calls", "tolerance", "timeout", "max_slowdown")},
+    )
+
+
+def _parsed(path: str) -> dict[str, Any]:
+    try:
+        with files.as_path(path).open("rb") as stream:
+            if len(content := stream.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+                raise UsageError(f"the suite has over {_MAX_BYTES} bytes", path, "split it")
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {path}: {error.strerror}", hint="name a TOML file"
+        ) from error
+    except UnicodeDecodeError as error:
+        raise UsageError("the suite is not UTF-8 text", path, "save it as UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(
+            f"the suite is not valid TOML: {error}", path, "correct that line"
+        ) from error
+
+
+def _checked(
+    table: dict[str, Any], keys: dict[str, Any], where: str, also: Any = ()
+) -> dict[str, Any]:
+    checked = {}
+    for key, value in table.items():
+        if key not in keys:
+            raise UsageError(f"the key {key!r} is unknown", where, nearest(key, [*also, *keys]))
+        default, fits, wanted = keys[key]
+        checked[key] = [value] if isinstance(default, list) and isinstance(value, str) else value
+        if not fits(checked[key]):
+            raise UsageError(f"{key} is {value!r}", where, f"make it {wanted}")
+    return checked
