@@ -10,3 +10,19 @@ if not torch.cuda.is_available():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def device_for():
+    """The device whose tensors a backend takes here."""
+    return lambda name: torch.device(
+        "cuda" if name == "cuda" and torch.cuda.is_available() else "cpu"
+    )

@@ -70,6 +70,8 @@ def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if isinstance(generator, torch.Generator):
+        return generator.get_state, generator.set_state
     if isinstance(generator, random.SystemRandom):
         return lambda: None, lambda state: None
     if hasattr(generator, "getstate"):
@@ -80,4 +82,4 @@ def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]
 def _same_state(a: Any, b: Any) -> bool:
     if isinstance(a, dict):
         return all(_same_state(part, b[key]) for key, part in a.items())
-    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else a == b)
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray | Tensor) else a == b)

@@ -47,7 +47,8 @@ def undone(model: Any, written: Iterable[Tensor]) -> Iterator[None]:
     """Run a model that has been captured, or a form of it, and leave no trace of the call."""
     with patches.LOCK:
         snapshot, backups = Snapshot(model, lambda module: False), Backups()
-        python_rng = PythonRng(snapshot.generators)
+        kept = (each for each in snapshot.objects.values() if type(each) is torch.Generator)
+        python_rng = PythonRng([*snapshot.generators, *kept])
         for tensor in written:
             backups.save(tensor)
         try:

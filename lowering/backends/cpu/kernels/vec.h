@@ -102,7 +102,8 @@ INLINE vec vec_load_some(const float *from, int64_t count) {
 #if defined(ACC_AVX512)
   return _mm512_maskz_loadu_ps(mask_first(count), from);
 #elif defined(ACC_AVX2)
-  return count >= LANES ? vec_load(from) : _mm256_maskload_ps(from, (__m256i)mask_first(count));
+  if (__builtin_expect(count >= LANES, 1)) return vec_load(from);
+  return _mm256_maskload_ps(from, (__m256i)mask_first(count));
 #else
   if (count >= LANES) return vec_load(from);
   vec v = {0};
@@ -115,7 +116,8 @@ INLINE void vec_store_some(float *to, vec v, int64_t count) {
 #if defined(ACC_AVX512)
   _mm512_mask_storeu_ps(to, mask_first(count), v);
 #elif defined(ACC_AVX2)
-  count >= LANES ? vec_store(to, v) : _mm256_maskstore_ps(to, (__m256i)mask_first(count), v);
+  if (__builtin_expect(count >= LANES, 1)) return vec_store(to, v);
+  _mm256_maskstore_ps(to, (__m256i)mask_first(count), v);
 #else
   if (count >= LANES) return vec_store(to, v);
   for (int lane = 0; lane < count; lane++) to[lane] = v[lane];

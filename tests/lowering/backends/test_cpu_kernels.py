@@ -1,0 +1,77 @@
+"""The C kernels on odd sizes: in this machine's form, portable, sanitized and emulated."""
+
+import platform
+import shutil
+
+import pytest
+import torch
+
+from lowering import assert_agrees, lower, profile
+from tests.support import standalone
+from tests.support.odd_layers import OddLayers
+
+SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+TOLERANCE = 3e-5
+
+
+def lowered_layers():
+    model = OddLayers()
+    return model, lower(model, model.inputs, backend="cpu", fallback=False, verify=False)
+
+
+def assert_right(model, lowered):
+    assert_agrees(model, lowered, [model.inputs], tolerance=TOLERANCE)
+
+
+def needs(*programs):
+    return pytest.mark.skipif(not all(map(shutil.which, programs)), reason=f"needs {programs}")
+
+
+def test_the_native_form_on_any_number_of_threads(threads):
+    model, lowered = lowered_layers()
+    names = {kernel.name for kernel in profile(lowered, model.inputs, repeat=1).kernels}
+    assert names >= {"linear", "conv", "winograd", "depthwise", "matmul", "attention", "bags"}
+    for count in (1, 2, 3, 8):
+        threads(count)
+        assert_right(model, lowered)
+
+
+@pytest.mark.parametrize("lanes", [4, 8, 16])
+def test_the_portable_form_under_sanitizers(lanes, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")
+    model, lowered = lowered_layers()
+    assert_right(model, lowered)
+    command = ["cc", f"-DACC_PORTABLE_LANES={lanes}", *SANITIZERS]
+    standalone.run_with(monkeypatch, standalone.build(lowered, tmp_path, command))
+    assert_right(model, lowered)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize(
+    ("lanes", "flag", "capabilities"),
+    [(8, "-mavx2", ("AVX2", "AVX512")), (16, "-mavx512f", ("AVX512",))],
+)
+def test_each_x86_form_compiles_and_runs_where_it_can(
+    lanes, flag, capabilities, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")  # which packs weights in the same way
+    model, lowered = lowered_layers()
+    program = standalone.build(lowered, tmp_path, ["cc", flag, "-mfma", "-Wall", "-Werror"])
+    if torch.backends.cpu.get_cpu_capability() in capabilities:
+        standalone.run_with(monkeypatch, program)
+        assert_right(model, lowered)
+
+
+@needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+def test_the_neon_form_under_emulation(tmp_path, monkeypatch):
+    monkeypatch.setenv("ACC_CPU_ISA", "portable4")
+    model, lowered = lowered_layers()
+    program = standalone.build(lowered, tmp_path, ["aarch64-linux-gnu-gcc", "-static"])
+    standalone.run_with(monkeypatch, "qemu-aarch64", program)
+    assert_right(model, lowered)
+
+
+@needs("clang")
+def test_clang_builds_them_too(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    assert_right(*lowered_layers())

@@ -1,0 +1,128 @@
+"""One model that reaches every branch of the CPU kernels, at sizes that fit no tile."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def image(*shape):
+    return torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def then(layer, activation):
+    return nn.Sequential(layer, activation)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        x = x.sin()
+        return F.relu(super().forward(x.cos()) + x)
+
+
+def attention(queries, keys, depth, value_depth, *mask, **options):
+    shapes = (2, 4, queries, depth), (2, 2, keys, depth), (2, 2, keys, value_depth)
+    return (
+        lambda *operands: F.scaled_dot_product_attention(*operands, enable_gqa=True, **options),
+        *map(torch.randn, shapes),
+        *mask,
+    )
+
+
+def linear_layers():
+    for rows, features, out in ((1, 7, 1), (5, 3, 17), (13, 1100, 70), (251, 9, 130), (7, 33, 48)):
+        yield nn.Linear(features, out), torch.randn(rows, features)
+    yield then(nn.Linear(19, 37, bias=False), nn.GELU()), torch.randn(3, 5, 19)
+    yield Residual(nn.Linear(1030, 1030)), torch.randn(9, 1030)
+    for left, right in (
+        ((2, 3, 7, 9), (2, 3, 9, 5)),
+        ((250, 3), (3, 67)),
+        ((2, 1, 600), (600, 17)),
+    ):
+        yield torch.matmul, torch.randn(left), torch.randn(right)
+        yield (
+            (lambda a, b: (a.mT @ b.mT).tanh()),
+            torch.randn(left).mT.clone(memory_format=torch.contiguous_format),
+            torch.randn(right).mT.contiguous(),
+        )
+    yield (lambda a, b: a @ b[::2, ::3]), torch.randn(5, 4), torch.randn(7, 50)
+
+
+def convolutions():
+    yield nn.Conv2d(3, 21, 7, 2, 3), torch.randn(2, 3, 19, 23)
+    yield nn.Conv2d(17, 70, (3, 2), (1, 2), (2, 1), (2, 1)), image(2, 17, 9, 11)
+    yield then(nn.Conv2d(150, 9, 3), nn.SiLU()), image(1, 150, 5, 6)
+    yield then(nn.Conv2d(18, 21, 3, padding=1, groups=3), nn.Hardswish()), image(1, 18, 7, 5)
+    yield nn.Conv1d(5, 6, 4, 3, 2), torch.randn(3, 5, 41)
+    yield nn.Conv3d(19, 7, 3, (1, 2, 1), 1), image(2, 19, 4, 5, 3)
+    yield nn.ConvTranspose2d(6, 10, 3, 2, 1, 1, groups=2), image(2, 6, 5, 7)
+    for channels, out, side in ((32, 80, 27), (64, 48, 9), (128, 128, 6)):  # Winograd, both tiles
+        yield (
+            then(nn.Conv2d(channels, out, 3, padding=1), nn.Mish()),
+            image(1, channels, side, side + 2),
+        )
+    yield Residual(nn.Conv2d(48, 48, 3, padding=1)), image(3, 48, 21, 18)
+    yield nn.Conv2d(48, 32, 3, bias=False), image(1, 48, 20, 23)
+
+
+def depthwise_convolutions():
+    for kernel in (3, 5, 7):
+        for stride in (1, 2):
+            layer = nn.Conv2d(21, 21, kernel, stride, kernel // 2, groups=21)
+            yield then(layer, nn.ReLU6()), image(2, 21, 9, 17)
+    yield nn.Conv2d(70, 70, (2, 4), 3, 3, 2, groups=70), image(1, 70, 6, 7)
+    yield nn.Conv1d(19, 19, 31, padding=15, groups=19), torch.randn(1, 19, 20)
+    for stride, group in ((1, 2), (2, 4), (3, 4)):
+        yield (
+            then(nn.Conv2d(20, 20, 3, stride, 1, groups=20 // group), nn.SiLU()),
+            image(1, 20, 11, 9),
+        )
+    yield Residual(nn.Conv2d(24, 24, 3, padding=1, groups=24)), image(1, 24, 8, 8)
+    for stride, kernel, wide in ((1, 3, 100), (2, 5, 72)):
+        expand = then(nn.Conv2d(13, wide, 1), nn.SiLU())
+        spatial = then(nn.Conv2d(wide, wide, kernel, stride, kernel // 2, groups=wide), nn.ReLU())
+        yield nn.Sequential(expand, spatial, nn.Conv2d(wide, 11, 1)), image(2, 13, 37, 45)
+
+
+def sequences():
+    yield attention(1, 3, 5, 7)
+    yield attention(70, 140, 16, 80, is_causal=True)
+    yield attention(19, 131, 24, 32, torch.rand(2, 1, 1, 131) > 0.3)
+    yield attention(
+        21, 9, 8, 3, torch.randn(4, 21, 9).masked_fill(torch.rand(21, 1) > 0.8, -math.inf)
+    )
+    yield nn.LSTM(5, 19, 2, bidirectional=True), torch.randn(6, 3, 5)
+    yield nn.GRU(7, 33, batch_first=True, bias=False), torch.randn(100, 2, 7)
+    for mode in ("sum", "mean", "max"):
+        bags = nn.EmbeddingBag(11, 19, mode=mode, padding_idx=2)
+        yield bags, torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])
+
+
+def loops():
+    yield nn.LayerNorm(37), torch.randn(5, 37)
+    yield nn.GroupNorm(3, 18), image(2, 18, 5, 3)
+    yield nn.MaxPool2d(3, 2, 1, ceil_mode=True), image(1, 19, 8, 7)
+    yield nn.AdaptiveAvgPool2d((3, 1)), image(2, 21, 7, 9)
+    yield nn.Upsample(scale_factor=1.5, mode="bicubic"), image(1, 5, 6, 7)
+    yield (lambda x: x.log_softmax(0) + x.softmax(1)), torch.randn(13, 21)
+    yield (lambda x: x.abs().sum(1)), torch.randn(3, 5003)
+    yield (lambda x: x.abs().sum(0)), torch.randn(5003, 5)
+    yield (lambda x: torch.where(x.mT > 0, x.erf(), x.abs().log1p()).cumsum(1)), torch.randn(19, 19)
+    yield (lambda x, i: x[i] * (i[:, None] // 3)), torch.randn(9, 21), torch.randint(-9, 9, (14,))
+
+
+class OddLayers(nn.Module):
+    """Each case is called on inputs of its own. Call the model on `inputs`."""
+
+    def __init__(self):
+        super().__init__()
+        families = (linear_layers, convolutions, depthwise_convolutions, sequences, loops)
+        cases = [case for family in families for case in family()]
+        self.functions = [function for function, *_ in cases]
+        self.layers = nn.ModuleList(f for f in self.functions if isinstance(f, nn.Module))
+        self.inputs = [[tuple(operands) for _, *operands in cases]]
+        self.eval()
+
+    def forward(self, operands):
+        return [function(*each) for function, each in zip(self.functions, operands, strict=True)]
