@@ -100,7 +100,7 @@ class CpuBuilder(LoopBuilder):
             for kind, text in (("loops", sources.loops), ("steps", sources.steps)):
                 Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
         self._library = self._tools.library(sources.loops, sources.steps)
-        self._weights = schedule.weights
+        self.steps, self._weights = schedule.steps, schedule.weights
         steps = [
             ("loop" if isinstance(s, Loop) else s.kernel.name, s.nodes) for s in schedule.steps
         ]

@@ -51,7 +51,7 @@ def _openmp() -> Any:
     return (ctypes.c_void_p * len(addresses))(*addresses)
 
 
-def _allocate(length: int) -> Tensor:
+def allocate(length: int) -> Tensor:
     """Bytes, aligned to a cache line. Huge pages spare a large block most of its TLB misses."""
     if length < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         return torch.empty(length, dtype=torch.uint8, device="cpu")
@@ -73,7 +73,7 @@ def stored_weights(arrays: Sequence[Given], weights: Weights) -> list[Tensor]:
         0 if shared else -(-n // 64) * 64 for n, shared in zip(lengths, are_shared, strict=True)
     )
     *starts, total = 0, *itertools.accumulate(spans)
-    block, stored = _allocate(total), []
+    block, stored = allocate(total), []
     for array, start, length, is_shared in zip(arrays, starts, lengths, are_shared, strict=True):
         tensor = array.source(weights)
         if is_shared:
@@ -138,7 +138,7 @@ class NativeProgram:
         except IndexError:
             arena = None
         if arena is None or arena[0] < needed:
-            block = _allocate(needed)
+            block = allocate(needed)
             arena = needed, block.data_ptr(), block
         call = self._pack(*head, arena[1], seconds, *map(Tensor.data_ptr, dense + outputs))
         status = self._library.acc_run(self._program, call)

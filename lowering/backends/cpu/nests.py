@@ -145,6 +145,8 @@ class Nest:
         i = f"i{next(self._numbers)}"
         begin, end = (f"{span}.begin", f"{span}.end") if span else ("0", self._size(var.extent))
         head = f"for (int64_t {i} = {begin}; {i} < {end}; {i}{' += LANES' if is_vector else '++'})"
+        if sizes.is_static(var.extent) and var.extent < _LEAST_LANES and not span:
+            head = f"UNROLL {head}"
         scope = _Scope(outer, [var], head, names={var: i}, lanes=outer.lanes)
         if is_vector:
             # The groups of a convolution may end a block anywhere.

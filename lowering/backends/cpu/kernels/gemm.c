@@ -25,7 +25,8 @@ INLINE void add_products(const acc_product *p, int64_t row, prefetcher *ahead, c
   for (int64_t tap = 0; tap < p->taps; tap++) {
     const float *a[MAX_ROWS];
     UNROLL for (int r = 0; r < rows; r++) a[r] = p->a[tap * p->a_stride + row + r];
-    int64_t k = p->a_offset, left = p->depth;
+    const float *const end = b + p->depth * b_stride;
+    int64_t k = p->a_offset;
     do {
       vec weights[TILE_VECTORS];
       UNROLL for (int v = 0; v < vectors; v++) weights[v] = vec_load(b + v * LANES);
@@ -35,7 +36,7 @@ INLINE void add_products(const acc_product *p, int64_t row, prefetcher *ahead, c
         UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = vec_fma(x, weights[v], sum[r][v]);
       }
       k += a_step, b += b_stride, next += step;
-    } while (--left);
+    } while (b != end);
   }
   ahead->next = next;
 }
@@ -49,13 +50,6 @@ INLINE void multiply_tile(const acc_product *p, int64_t row, prefetcher *ahead, 
     const vec start = p->bias ? vec_load_some(p->bias + v * LANES, count) : (vec){0};
     UNROLL for (int r = 0; r < rows; r++) sum[r][v] = start;
   }
-#ifndef NO_C_PREFETCH
-  const float *soon = p->c + row * p->c_stride;
-  UNROLL for (int r = 0; r < rows; r++, soon += p->c_stride) {
-    UNROLL for (int at = 0; at < vectors * LANES; at += LINE) __builtin_prefetch(soon + at, 1);
-  }
-#endif
-
   add_products(p, row, ahead, rows, vectors, sum);
 
   if (p->addend) {
