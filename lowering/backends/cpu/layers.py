@@ -102,7 +102,7 @@ def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, 
     """The kernel for a job, which is completed here, and its weights."""
     groups, channels, out_channels = job["groups"], job["channels"], job["out_channels"]
     lanes, is_flat = b.vectors.lanes, job["z"] == NO_AXIS
-    if is_flat and groups > 1 and channels == out_channels and lanes % channels == 0:
+    if is_flat and groups > 1 and channels == out_channels and lanes // 2 % channels == 0:
         return "depthwise", packing.depthwise(b, weight, lanes)
     panel = job["panel"] = b.vectors.panel_for(out_channels)
     (_, height, *y), (_, width, *x) = job["y"], job["x"]

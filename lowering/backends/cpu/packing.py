@@ -77,8 +77,7 @@ def _transformed(weight: Tensor, m: int, panel: int) -> Tensor:
 
 
 def _by_lane(weight: Tensor, lanes: int) -> Tensor:
-    channels, group, width = *weight.shape[:2], weight.shape[-1]
-    outputs, others = (torch.arange(n, device=weight.device) for n in (channels, group))
-    swapped = weight[outputs[:, None], (outputs[:, None] ^ others) % group]
-    by_row = swapped.reshape(channels, group, -1, width).transpose(1, 2).flatten(1)
-    return _panels(by_row, 1, lanes)
+    channels, group = weight.shape[:2]
+    inputs, distances = (torch.arange(n, device=weight.device) for n in (channels, group))
+    swapped = weight[inputs[:, None] ^ distances, inputs[:, None] % group]
+    return _panels(swapped.flatten(1), 1, lanes)

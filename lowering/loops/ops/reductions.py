@@ -21,6 +21,8 @@ from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape
 
+_LONG = 128  # terms
+
 
 class Fibre:
     """The elements of an array that differ from the one at `index` only along `dims`."""
@@ -69,6 +71,28 @@ def reduced(
     return views.reshaped(each, shape)
 
 
+def total(b: LoopBuilder, input: Array, dim: Any, *, is_mean: bool) -> Array:
+    """A long sum over several dims, such as an image's, first sums each line. Threads can then
+    share the lines, as they did when they wrote them."""
+    dims, dtype = dims_of(input, dim), b.result.dtype
+    count = sizes.product(input.shape[each] for each in dims)
+    outer, *inner = [each for each in dims if input.shape[each] != 1] or [0]
+    if inner and b.sample(count) ** 2 >= max(b.sample(sizes.product(input.shape)), _LONG**2):
+        shape = tuple(1 if each in inner else size for each, size in enumerate(input.shape))
+        input = reduced(input, inner, shape, widened(dtype), lambda line: line.reduce("add"))  # type: ignore[arg-type]
+        dims = [outer]
+
+    def value(fibre: Fibre) -> Expr:
+        return fibre.reduce("add") / count if is_mean else fibre.reduce("add")
+
+    return reduced(input, dims, b.result.shape, dtype, value)
+
+
+@lowers(ops.sum, ops.mean)
+def _sum(b: LoopBuilder, *, input: Array, dim: Any = None, **_: Any) -> Array:
+    return total(b, input, dim, is_mean=b.node.target is ops.mean)
+
+
 def _lower_with(op: Any, value: Callable[[Fibre], Expr], *requires: Any) -> None:
     @lowers(op, requires=requires)
     def lower(b: LoopBuilder, *, input: Array, dim: Any = None, **_: Any) -> Array:
@@ -85,9 +109,7 @@ def _names_a_dim(node: fx.Node) -> str | None:
     return "its list of dims is empty" if node.kwargs["dim"] in ((), []) else None
 
 
-_lower_with(ops.sum, lambda fibre: fibre.reduce("add"))
 _lower_with(ops.prod, lambda fibre: fibre.reduce("mul"))
-_lower_with(ops.mean, Fibre.mean)
 _lower_with(ops.logsumexp, _logsumexp)
 for _op in (ops.amax, ops.max_full_reduce):
     _lower_with(_op, lambda fibre: fibre.reduce("maximum"))

@@ -18,6 +18,7 @@ from lowering.loops import expr
 from lowering.loops.arrays import Array, Index
 from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
+from lowering.loops.ops import reductions
 from lowering.loops.ops.movement import Axis, cell_or
 from lowering.loops.ops.pointwise import maximum, minimum
 from lowering.loops.ops.table import is_floating, is_never_empty, lowers, result, widened
@@ -78,6 +79,8 @@ def adaptive_pool(b: LoopBuilder, *, input: Array, output_size: Sequence[Size]) 
     axes = list(zip(input.shape[-rank:], output_size, strict=True))
     if 0 in output_size:
         return result(b, lambda _: expr.const(0))
+    if not is_max and all(places == 1 for places in output_size):
+        return reductions.total(b, input, range(-rank, 0), is_mean=True)
     even = [expr.exactly(size, places) for size, places in axes]
     widest = [
         e or sizes.floor_div(n, places) + 2 for e, (n, places) in zip(even, axes, strict=True)

@@ -156,8 +156,9 @@ static void run(const acc_team *team, const void *data, float *scratch) {
   p.sums = p.values + BLOCK_KEYS * MAX_PANEL;
   const acc_range vectors = {0, acc_ceildiv(job->queries, LANES)};
   const int64_t panels = acc_ceildiv(vectors.end, TILE_VECTORS);
-  const acc_range mine = acc_share(team, job->batch * job->heads * panels);
-  for (int64_t item = mine.begin; item < mine.end; item++) {
+  const float work = (float)job->batch * job->heads * job->queries * job->keys * (job->depth + job->value_depth);
+  acc_queue queue = acc_queue_of(team, job->batch * job->heads * panels, work);
+  for (int64_t item; (item = acc_take(&queue)) >= 0;) {
     const acc_range part = acc_part(vectors, panels, item % panels);
     p.image = item / panels / job->heads, p.head = item / panels % job->heads;
     p.queries = (acc_range){part.begin * LANES, acc_min(part.end * LANES, job->queries)};

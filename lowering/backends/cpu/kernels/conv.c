@@ -92,46 +92,50 @@ static int column_parts(const acc_layer_job *l, runs r, int64_t pixels, int thre
   return best;
 }
 
-// Part `part` of a block's product. A panel on the border of two parts is split by its rows.
-static void multiply_block(const acc_layer_job *l, runs r, const float **table, acc_range block,
-                           int parts, int part) {
-  const int64_t rows = acc_length(block), padded = acc_round_up(l->out_channels, LANES);
-  const acc_range mine = acc_part((acc_range){0, l->groups * padded * rows}, parts, part);
-  const float *weights = l->weights.data;
-  int64_t passed = 0;
-  for (int64_t group = 0; group < l->groups; group++) {
-    for (int64_t first = 0; first < padded; first += l->panel, weights += r.taps * r.depth * l->panel) {
-      const int64_t width = acc_min(l->panel, padded - first), start = passed;
-      passed += width * rows;
-      if (passed <= mine.begin || start >= mine.end) continue;
-      const int64_t top = start < mine.begin ? (mine.begin - start) / width : 0;
-      const int64_t bottom = passed > mine.end ? (mine.end - start) / width : rows;
-      const int64_t pixel = block.begin + top, column = group * l->out_channels + first;
-      const int64_t columns = acc_min(width, l->out_channels - first);
-      acc_multiply(&(acc_product){
-          .a = table + top,
-          .a_stride = rows,
-          .a_offset = group * l->channels,
-          .a_step = 1,
-          .rows = bottom - top,
-          .taps = r.taps,
-          .depth = r.depth,
-          .b = weights,
-          .b_stride = l->panel,
-          .c = acc_row(&l->output, pixel) + column,
-          .c_stride = l->output.strides[0],
-          .columns = columns,
-          .bias = l->bias.data ? (const float *)l->bias.data + column : NULL,
-          .addend = l->residual.data ? acc_row(&l->residual, pixel) + column : NULL,
-          .addend_stride = l->residual.strides[0],
-          .clamps = l->low > -__builtin_inff() || l->high < __builtin_inff(),
-          .low = l->low,
-          .high = l->high,
-          .is_cold = 1,
-      });
-      acc_finish(&l->epilogue, (acc_range){pixel, block.begin + bottom}, (acc_range){column, column + columns});
-    }
-  }
+// What one thread does of one panel of one block. A panel on the border of two threads' columns is
+// split by its rows.
+typedef struct {
+  int64_t group, first;  // `first` is the panel's first channel in its group
+  acc_range rows;        // of the block
+} piece;
+
+// `columns` counts elements column by column, with each group padded to whole vectors.
+static piece piece_of(const acc_layer_job *l, acc_range columns, int64_t rows, int64_t index) {
+  const int64_t padded = acc_round_up(l->out_channels, LANES), panels = acc_ceildiv(padded, l->panel);
+  const int64_t start = columns.begin / rows, panel = start / padded * panels + start % padded / l->panel + index;
+  piece p = {panel / panels, panel % panels * l->panel};
+  const int64_t width = acc_min(l->panel, padded - p.first), before = (p.group * padded + p.first) * rows;
+  p.rows.begin = acc_max(columns.begin - before, 0) / width;
+  p.rows.end = acc_min(acc_max(columns.end - before, 0) / width, rows);
+  return p;
+}
+
+static void multiply_piece(const acc_layer_job *l, runs r, const float **table, acc_range block, piece p) {
+  const int64_t pixel = block.begin + p.rows.begin, column = p.group * l->out_channels + p.first;
+  const int64_t columns = acc_min(l->panel, l->out_channels - p.first);
+  const int64_t packed_before = p.group * acc_round_up(l->out_channels, l->panel) + p.first;
+  acc_multiply(&(acc_product){
+      .a = table + p.rows.begin,
+      .a_stride = acc_length(block),
+      .a_offset = p.group * l->channels,
+      .a_step = 1,
+      .rows = acc_length(p.rows),
+      .taps = r.taps,
+      .depth = r.depth,
+      .b = (const float *)l->weights.data + packed_before * r.taps * r.depth,
+      .b_stride = l->panel,
+      .c = acc_row(&l->output, pixel) + column,
+      .c_stride = l->output.strides[0],
+      .columns = columns,
+      .bias = l->bias.data ? (const float *)l->bias.data + column : NULL,
+      .addend = l->residual.data ? acc_row(&l->residual, pixel) + column : NULL,
+      .addend_stride = l->residual.strides[0],
+      .clamps = l->low > -__builtin_inff() || l->high < __builtin_inff(),
+      .low = l->low,
+      .high = l->high,
+      .is_cold = 1,
+  });
+  acc_finish(&l->epilogue, (acc_range){pixel, block.begin + p.rows.end}, (acc_range){column, column + columns});
 }
 
 static void run(const acc_team *team, const void *job, float *scratch) {
@@ -141,14 +145,25 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   const float **table = (const float **)(zeros + zeros_for(l, r));
   memset(zeros, 0, zeros_for(l, r) * sizeof(float));
 
-  const acc_range all = {0, l->batch * l->z.out_size * l->y.out_size * l->x.out_size};
-  const int parts = column_parts(l, r, all.end, team->count);
-  const acc_range pixels = acc_part(all, team->count / parts, team->index / parts);
-  const int64_t blocks = acc_ceildiv(acc_length(pixels), r.block);
-  for (int64_t index = 0; index < blocks; index++) {
-    const acc_range block = acc_part(pixels, blocks, index);
-    point_at_input(l, r, zeros, block, table);
-    multiply_block(l, r, table, block, parts, team->index % parts);
+  const acc_range pixels = {0, l->batch * l->z.out_size * l->y.out_size * l->x.out_size};
+  const int parts = column_parts(l, r, pixels.end, team->count), row_parts = team->count / parts;
+  const int64_t blocks = acc_ceildiv(acc_ceildiv(pixels.end, row_parts), r.block);  // of each thread
+  const int64_t width = l->groups * acc_round_up(l->out_channels, LANES);
+  const int64_t panels = l->groups * acc_ceildiv(l->out_channels, l->panel);
+  // A thread's columns hold the narrow last panels of groups in proportion, and a part of two more.
+  const int64_t pieces = acc_min(panels, acc_ceildiv(panels, parts) + 3);
+  const float work = (float)pixels.end * width * r.taps * r.depth;
+  acc_queue queue = acc_queue_of(team, team->count * blocks * pieces, work);
+  for (int64_t item, pointed_at = -1; (item = acc_take(&queue)) >= 0;) {
+    const int64_t owner = item / pieces / blocks, number = owner / parts * blocks + item / pieces % blocks;
+    const acc_range block = acc_part(pixels, row_parts * blocks, number);
+    const int64_t rows = acc_length(block);
+    if (rows == 0) continue;
+    const piece p = piece_of(l, acc_part((acc_range){0, width * rows}, parts, owner % parts), rows, item % pieces);
+    if (acc_length(p.rows) <= 0) continue;
+    if (number != pointed_at) point_at_input(l, r, zeros, block, table);
+    pointed_at = number;
+    multiply_piece(l, r, table, block, p);
   }
 }
 

@@ -1,33 +1,9 @@
 // Running a program: one parallel region, in which the team finishes a step before the next.
 #include "program.h"
 
-#include <sched.h>
-#include <stdatomic.h>
 #include <time.h>
 
 #include "gemm.h"
-
-#define SPINS 1000  // before giving up the core, to a thread of the team that may be waiting for it
-
-struct acc_barrier {
-  _Alignas(64) atomic_llong arrivals;  // over all rounds
-};
-
-void acc_wait(const acc_team *team) {
-  if (team->count == 1) return;
-  atomic_llong *arrivals = &team->barrier->arrivals;
-  const int64_t before = atomic_fetch_add(arrivals, 1), goal = before - before % team->count + team->count;
-  for (int spins = 0; atomic_load_explicit(arrivals, memory_order_acquire) < goal;) {
-    if (spins < SPINS) {
-      spins++;
-#if defined(__x86_64__)
-      __builtin_ia32_pause();
-#endif
-    } else {
-      sched_yield();
-    }
-  }
-}
 
 struct acc_walk {
   const acc_call *call;
@@ -63,7 +39,8 @@ int64_t acc_plan(const acc_program *program, const acc_call *call) {
 typedef struct {
   const acc_program *program;
   const acc_call *call;
-  acc_barrier barrier;
+  acc_member *members;
+  _Alignas(64) _Atomic int64_t arrivals;
 } launch;
 
 static void run_as(const launch *l, const acc_team *team) {
@@ -76,11 +53,13 @@ static void run_member(void *data) {
   launch *l = data;
   const acc_openmp *openmp = l->call->openmp;
   // The runtime may grant fewer threads than were asked for.
-  run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), &l->barrier});
+  run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), l->members, &l->arrivals});
 }
 
 int64_t acc_run(const acc_program *program, const acc_call *call) {
-  launch l = {program, call};
+  acc_member members[call->threads];
+  memset(members, 0, sizeof members);
+  launch l = {program, call, members};
   if (call->threads > 1) {
     call->openmp->parallel(run_member, &l, call->threads, 0);
   } else {

@@ -4,11 +4,16 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef struct acc_barrier acc_barrier;
+// A cache line of counters for each thread. They start at 0.
+typedef struct {
+  _Alignas(64) _Atomic int64_t taken[2];  // from its share, in even and in odd rounds
+  int64_t round;                          // the number of times that it has waited
+} acc_member;
 
 typedef struct {
   int index, count;
-  acc_barrier *barrier;
+  acc_member *members;
+  _Atomic int64_t *arrivals;  // at `acc_wait`, over all rounds
 } acc_team;
 
 // Return when every thread of the team has called it.
@@ -44,3 +49,19 @@ static inline acc_range acc_share_in(const acc_team *team, int64_t total, int64_
   const acc_range units = acc_share(team, acc_ceildiv(total, unit));
   return (acc_range){units.begin * unit, acc_min(units.end * unit, total)};
 }
+
+// Hands a thread its share of some items, and then those that its neighbours have not begun. Cores
+// differ in speed, and another program may be using half of one. A round has at most one queue.
+typedef struct {
+  const acc_team *team;
+  int64_t total;
+  int owner, owners_left;
+  acc_range share;
+  int is_shared;
+} acc_queue;
+
+// `work` is roughly the multiply-adds in all the items.
+acc_queue acc_queue_of(const acc_team *team, int64_t total, float work);
+
+// The next item, or -1.
+int64_t acc_take(acc_queue *queue);

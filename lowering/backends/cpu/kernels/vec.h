@@ -48,6 +48,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 
+// Stops the compiler from loading a vector again for each use, which it takes to be free.
+#if defined(ACC_AVX512) || defined(ACC_AVX2)
+#define KEEP_IN_A_REGISTER(v) __asm__("" : "+v"(v))
+#else
+#define KEEP_IN_A_REGISTER(v)
+#endif
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t vec_int __attribute__((vector_size(4 * LANES)));

@@ -38,7 +38,9 @@ INLINE vec vec_sqrt(vec x) {
 INLINE vec exp_in_range(vec x) {
   const vec rounded = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDER)), n = rounded - ROUNDER;
   const vec r = vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x));
-  const vec near = POLYNOMIAL(r, 1, 0.999999707f, 0.499991491f, 0.166676368f, 0.041897987f, 0.008290296f);
+  // Even and odd powers apart, which halves the chain of dependent steps.
+  const vec square = r * r, odd = POLYNOMIAL(square, 0.999999707f, 0.166676368f, 0.008290296f);
+  const vec near = vec_fma(r, odd, POLYNOMIAL(square, 1, 0.499991491f, 0.041897987f));
 #if defined(ACC_AVX512)
   return _mm512_scalef_ps(near, n);
 #else  // in two factors, since 2^n itself may not be a normal number

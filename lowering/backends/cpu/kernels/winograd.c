@@ -203,16 +203,22 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   const int64_t channels = p.shape->out_channels;
   float *points = scratch + team->index * floats_per_thread(&p);
   float *products = points + (p.m + 2) * (p.m + 2) * p.in_plane;
-  const acc_range mine = acc_share(team, p.tiles);
+  const acc_range tiles = {0, p.tiles};
+  const float work = (float)p.tiles * (p.m + 2) * (p.m + 2) * p.shape->channels * channels;
   if (p.shared) {
-    transform_inputs(&p, mine, 0, scratch);
+    transform_inputs(&p, acc_share(team, p.tiles), 0, scratch);
     acc_wait(team);
-    const acc_range share = acc_share_in(team, channels, p.shape->panel);
-    finish_block(&p, (acc_range){0, p.tiles}, share, scratch, products);
+    acc_queue queue = acc_queue_of(team, p.panels, work);
+    for (int64_t panel; (panel = acc_take(&queue)) >= 0;) {
+      const int64_t first = panel * p.shape->panel;
+      finish_block(&p, tiles, (acc_range){first, acc_min(first + p.shape->panel, channels)}, scratch, products);
+    }
     return;
   }
-  for (int64_t index = 0, blocks = acc_ceildiv(acc_length(mine), p.block ?: 1); index < blocks; index++) {
-    const acc_range block = acc_part(mine, blocks, index);
+  const int64_t blocks = team->count * acc_ceildiv(acc_ceildiv(p.tiles, team->count), p.block ?: 1);
+  acc_queue queue = acc_queue_of(team, blocks, work);
+  for (int64_t index; (index = acc_take(&queue)) >= 0;) {
+    const acc_range block = acc_part(tiles, blocks, index);
     transform_inputs(&p, block, block.begin, points);
     finish_block(&p, block, (acc_range){0, channels}, points, products);
   }
