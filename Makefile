@@ -27,4 +27,4 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: .venv/peers
-	$(BIN)/python tools/race.py --engines acc,eager,ort,openvino,ncnn resnet18 resnet50 vgg16
+	$(BIN)/python tools/race.py --chart docs/race.svg

@@ -49,16 +49,18 @@ def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str])
     inputs = sorted(
         (n for n in graph.nodes if "input_index" in n.meta), key=lambda n: n.meta["input_index"]
     )
-    outputs: Any = graph.output_node().args[0]
-    whole = partition.Partition(
-        nodes, inputs, list(outputs), partition.bind_symbols(module, nodes, inputs)
+    # A `ModelOutput` has each of its tensors twice, as an item and as an attribute.
+    results: Any = graph.output_node().args[0]
+    outputs = dict.fromkeys(
+        zip(results, map(_name, _tensor_paths(convention.result, ())), strict=True)
     )
+    symbols = partition.bind_symbols(module, nodes, inputs)
+    whole = partition.Partition(nodes, inputs, [node for node, _ in outputs], symbols)
 
     input_paths = [
         p for name, pattern in convention.patterns.items() for p in _tensor_paths(pattern, (name,))
     ]
-    output_paths = list(_tensor_paths(convention.result, ()))
-    names = _unique([*map(_name, input_paths), *map(_name, output_paths)])
+    names = _unique([*map(_name, input_paths), *(name for _, name in outputs)])
     convert(whole, backend).export(
         path, Weights(module), names[: len(inputs)], names[len(inputs) :]
     )

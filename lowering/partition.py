@@ -73,21 +73,16 @@ def plan(
                 if not analysis.is_element(node):
                     result.reasons[node] = f"its partition has {size} ops, under min_partition_size"
         result.steps += nodes
-    interruption = _interruption(result) if result.partitions else None
+    interruption = _interruption(result)
     for partition in result.partitions:
         partition.interruption = interruption
     return result
 
 
 def _interruption(plan: Plan) -> str | None:
-    for node in plan.reasons:
-        return f"{metadata.target_name(node)} runs in PyTorch, at {node.meta['source']}"
-    first, *others = plan.partitions
-    if not others:
-        return None
-    between = plan.steps[plan.steps.index(first) + 1]
-    assert isinstance(between, fx.Node)
-    return f"the host reads a value, at {between.meta['source']}"
+    for node, reason in plan.reasons.items():
+        return f"{metadata.target_name(node)} runs in PyTorch, at {node.meta['source']}: {reason}"
+    return "the host has work to do between its partitions" if len(plan.partitions) > 1 else None
 
 
 def _place(node: fx.Node, plan: Plan, refusal: Callable[[fx.Node], str | None]) -> Place:

@@ -135,6 +135,7 @@ def topk(
 ) -> tuple[Tensor, Tensor]:
     """With `first`, k is 1 and ties and NaN pick the index that argmax or argmin would."""
     if first:
+        assert k == 1
         return input.max(dim, keepdim=True) if largest else input.min(dim, keepdim=True)
     return input.topk(k, dim, largest, sorted)
 

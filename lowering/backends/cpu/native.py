@@ -26,6 +26,7 @@ from passes.shapes import sizes
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 _HUGE_PAGE = 2 << 20
 _WORTH_SHARING = 1 << 16  # bytes of a weight that is used as it is; smaller ones are copied
+_WORTH_THREADS = 1 << 15  # bytes that a call touches; a smaller one ends before a thread wakes
 _MAX_PLANS = 256
 _CPU = torch.device("cpu")
 _forked = False
@@ -124,7 +125,7 @@ class NativeProgram:
 
     def __call__(self, *inputs: Tensor, seconds: int = 0) -> list[Tensor]:
         key = (1 if _forked else torch.get_num_threads(), *[b.read(inputs) for b in self._bindings])
-        head, needed, layouts, _held = self._plans.get(key) or self._plan(key)
+        head, needed, layouts, _held = self._plans.get(key) or self.plan(key)
         dense = [
             (tensor if order is None else tensor.permute(order)).resolve_neg().contiguous()
             for tensor, order in zip(inputs, self._orders, strict=True)
@@ -153,7 +154,8 @@ class NativeProgram:
         spans = zip(self._interface.steps, itertools.pairwise(clock), strict=True)
         return [KernelTime(*step, end - start) for step, (start, end) in spans]
 
-    def _plan(self, key: tuple[int, ...]) -> _Plan:
+    def plan(self, key: tuple[int, ...]) -> _Plan:
+        """`key` is the number of threads, then the value of each symbol."""
         (threads, *values), openmp = key, _openmp()
         known = dict(zip(self._interface.symbols, values, strict=True))
         outputs = []
@@ -162,12 +164,23 @@ class NativeProgram:
             strides = torch.empty_permuted(shape, port.order, device="meta").stride()
             outputs.append((shape, strides, port.dtype))
         held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self._interface.offsets)()
-        team = (ctypes.addressof(openmp), threads) if openmp else (0, 1)
         arrays: Any = (*held, self._pointers)
-        head = (*team, *map(ctypes.addressof, arrays))
-        unread = 64  # planning works out addresses, and follows none
-        call = self._pack(*head, unread, 0, *[unread] * self._tensors)
-        plan = _Plan(head, self._library.acc_plan(self._program, call), outputs, held)
+        addresses, unread = list(map(ctypes.addressof, arrays)), 64  # planning follows no address
+
+        def planned(*team: int) -> _Plan:
+            call = self._pack(*team, *addresses, unread, 0, *[unread] * self._tensors)
+            return _Plan(
+                (*team, *addresses), self._library.acc_plan(self._program, call), outputs, held
+            )
+
+        plan = planned(0, 1)
+        ports = (*self._interface.inputs, *self._interface.outputs)
+        touched = sum(
+            sizes.evaluate(sizes.product(p.shape), known) * p.dtype.itemsize for p in ports
+        )
+        touched += sum(weight.nbytes for weight in self._weights) + plan.arena_bytes
+        if openmp and threads > 1 and touched >= _WORTH_THREADS:
+            plan = planned(ctypes.addressof(openmp), threads)
         if len(self._plans) >= _MAX_PLANS:
             self._plans.clear()
         self._plans[key] = plan

@@ -1,0 +1,198 @@
+"""What a lowered module promises its caller."""
+
+import gc
+import linecache
+import math
+import multiprocessing
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from acc.errors import GuardError, RunError, UsageError, VerificationError
+from lowering import assert_agrees, lower
+from tests.support.models import image, planted, small_cnn
+
+BATCH = {"input": {0: Dim("batch", max=8)}}
+
+
+@pytest.fixture
+def model():
+    return small_cnn()
+
+
+@pytest.fixture
+def fast(model):
+    return lower(model, image(), backend="cpu", dynamic_shapes=BATCH, fallback=False)
+
+
+def resident_bytes():
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+
+def test_eight_threads_call_one_module_at_once(model, fast):
+    def work(number):
+        batches = [image(1 + (number + turn) % 4) for turn in range(5)]
+        expected = [model(batch) for batch in batches]
+        for turn in range(500):
+            torch.testing.assert_close(fast(batches[turn % 5]), expected[turn % 5])
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads /proc")
+def test_memory_is_flat_over_ten_thousand_calls(fast, threads):
+    threads(1)
+    batches = [image(size) for size in (8, 1, 5)]
+    for turn in range(11_000):
+        fast(batches[turn % 3])
+        if turn == 1000:
+            before = resident_bytes()
+    assert resident_bytes() - before < 1 << 20
+
+
+def test_a_call_releases_the_gil(threads):
+    threads(1)
+    fast = lower(lambda x: x @ x, torch.randn(1500, 1500), backend="cpu", verify=False)
+    caller = threading.Thread(target=fast, args=[torch.randn(1500, 1500)])
+    seen_inside = []
+    caller.start()
+    while caller.is_alive():
+        frame = sys._current_frames().get(caller.ident)
+        seen_inside.append(frame is not None and "acc_run" in _line_of(frame))
+    assert any(seen_inside)
+
+
+def _line_of(frame):
+    return linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+
+
+def test_a_later_call_overwrites_no_output(model, fast):
+    first = image()
+    kept = fast(first)
+    fast(image())
+    torch.testing.assert_close(kept, model(first))
+
+
+def test_inputs_may_have_any_strides(model, fast):
+    wide = torch.randn(2, 6, 24, 12)
+    views = [wide[:, ::2, :12], wide[:, :3, ::2].mT, wide[:1, :1, :12].expand(2, 3, 12, 12)]
+    assert_agrees(model, fast, [*views, image().to(memory_format=torch.channels_last)])
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (
+            torch.randn(2, 3, 12, 13),
+            r"(?s)argument input .* shape \[any, 3, 12, 12\].*dynamic_shapes",
+        ),
+        (torch.randn(3, 12, 12), "argument input was traced with rank 4"),
+        (torch.randn(9, 3, 12, 12), "batch being from 1 to 8"),
+        (torch.randn(0, 3, 12, 12), "batch being from 1 to 8"),
+        (image().double(), "argument input was traced with dtype torch.float32"),
+        (image().to("meta"), "argument input was traced with device cpu"),
+        (image().numpy(), "argument input was traced with type Tensor"),
+    ],
+)
+def test_a_wrong_input_is_refused(fast, given, message):
+    with pytest.raises(GuardError, match=message):
+        fast(given)
+
+
+def test_a_backward_pass_is_an_error(fast):
+    x = image().requires_grad_()
+    with pytest.raises(UsageError, match="inference only"):
+        (fast(x).sum() + x.sum()).backward()
+    with torch.inference_mode():
+        assert not fast(image()).requires_grad
+
+
+def test_it_follows_weights_that_are_changed_in_place(model, fast):
+    model.load_state_dict(small_cnn().state_dict())
+    assert_agrees(model, fast, [image()])
+    model[0].weight.data.mul_(2)
+    assert_agrees(model, fast, [image()])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_it_runs_in_a_forked_child(model, fast):
+    x = image()
+    expected = model(x).tolist()
+
+    def child():
+        rows = zip(fast(x).tolist(), expected, strict=True)
+        assert all(math.dist(a, b) < 1e-4 for a, b in rows)
+
+    fast(x)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+
+
+@pytest.mark.parametrize("backend", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda x, i: nn.functional.embedding(i, x), [0, -1]),
+        (lambda x, i: x[i] + 1, [5, 0]),
+        (lambda x, i: x[:, i] + 1, [0, -(2**62)]),
+        (lambda x, i: x.gather(0, i[:, None]), [2**40, 0]),
+        (lambda x, i: x.index_add(0, i, x[:2]), [0, 5]),
+        (lambda x, i: 7 // i, [1, 0]),
+    ],
+)
+def test_what_fails_in_eager_fails(function, bad, backend, device_for):
+    with device_for(backend):
+        x, good, bad = torch.randn(5, 3), torch.tensor([1, 2]), torch.tensor(bad)
+    fast = lower(function, [x, good], backend=backend, fallback=False)
+    with pytest.raises(RunError, match=r"out of range|divided by zero") as caught:
+        fast(x, bad)
+    assert caught.value.at.file == __file__
+    assert_agrees(function, fast, [(x, good)])
+
+
+def test_verification_catches_a_wrong_backend(model):
+    with pytest.raises(VerificationError, match="disagrees with eager"):
+        lower(model, image(), backend=planted)
+
+
+@pytest.mark.parametrize("convert", [nn.Module.half, nn.Module.double, nn.Module.bfloat16])
+def test_other_dtypes_fall_back_and_the_report_says_so(model, convert):
+    dtype = next(convert(model).parameters()).dtype
+    fast = lower(model, image().to(dtype))
+    assert {op.reason for op in fast.report.fallbacks} == {f"it has a {dtype} tensor"}
+    assert_agrees(model, fast, [image().to(dtype)])
+
+
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, nn.Module.train])
+def test_a_wrapped_or_training_model_is_lowered_as_itself(model, wrap):
+    fast = lower(wrap(model), image(), fallback=False)
+    assert_agrees(model, fast, [image()])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "cup"}, "did you mean 'cpu'"),
+        ({"backend": 3}, "backend is a int"),
+        ({"precision": "fp16"}, "the cpu backend has no precision 'fp16'"),
+        ({"dynamic_shapes": {"inptu": {0: Dim("n")}}}, "did you mean 'input'"),
+        ({"dynamic_shapes": {"input": {4: Dim("n")}}}, "has rank 4"),
+        ({"dynamic_shapes": {"input": {0: "batch"}}}, "the value 'batch'"),
+        ({"leave_to_pytorch": [torch.relu]}, "acc ops"),
+    ],
+)
+def test_a_mistake_in_the_options_is_named(model, options, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        lower(model, image(), **options)
+    assert caught.value.at.file == __file__

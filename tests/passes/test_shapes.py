@@ -1,0 +1,86 @@
+"""Shapes, FLOPs and gradual types of whole graphs."""
+
+import pytest
+import sympy
+import torch
+from torch import fx, nn
+
+from acc import acc_tracer
+from acc.errors import ShapeError
+from passes import shape_prop_pass
+from passes.gradual import Dyn, GraphTypeChecker, RewritingTracer, TensorType, infer_symbolic_types
+from passes.shapes import evaluate, infer_shapes, shape_of
+
+
+class Stem(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 8, 3, 2, 1), nn.Linear(8, 5, bias=False)
+        self.eval()
+
+    def forward(self, x: TensorType((Dyn, 3, Dyn, 10))):
+        features: TensorType((Dyn, 8, Dyn, Dyn)) = self.conv(x).relu()
+        return self.head(features.permute(0, 2, 3, 1))
+
+
+def rewritten(model):
+    return fx.GraphModule(model, RewritingTracer().trace(model))
+
+
+def result_of(module):
+    return module.graph.output_node().all_input_nodes[0]
+
+
+@pytest.mark.parametrize(
+    "trace", [fx.symbolic_trace, lambda m: acc_tracer.trace(m, torch.ones(1, 3, 4, 10))]
+)
+def test_every_node_gets_its_shapes_flops_and_bytes(trace):
+    module = shape_prop_pass(trace(Stem()), torch.empty(10**6, 3, 6, 10, device="meta"))
+    info = result_of(module).meta["info"]
+    assert (info.inputs[0].shape, info.outputs[0].shape) == ((10**6, 3, 5, 8), (10**6, 3, 5, 5))
+    assert (info.flops, info.bytes_written) == (2 * 15 * 10**6 * 8 * 5, 4 * 75 * 10**6)
+
+
+def test_a_mismatch_names_the_op_both_shapes_and_the_line():
+    def model(x, y):
+        return x.relu() @ y
+
+    traced = acc_tracer.trace(model, [torch.ones(2, 3), torch.ones(3, 4)])
+    with pytest.raises(TypeError, match=r"(?s)matmul.*\[2, 3\].*\[5, 4\].*x\.relu\(\) @ y"):
+        shape_prop_pass(traced, torch.ones(2, 3), torch.ones(5, 4))
+
+
+def test_a_size_that_depends_on_data_is_a_fresh_symbol():
+    traced = acc_tracer.trace(lambda x: x[x[:, 0] > 0].repeat(1, 2), torch.randn(5, 3))
+    env = infer_shapes(traced, [{1: torch.export.Dim("width")}])
+    rows, columns = shape_of(result_of(traced))
+    assert env.depends_on_data(rows) and evaluate(columns, dict.fromkeys(env.samples, 7)) == 14
+
+
+@pytest.mark.parametrize(
+    "trace", [rewritten, lambda m: acc_tracer.trace(m, torch.ones(1, 3, 4, 10))]
+)
+def test_the_gradual_checker_takes_both_kinds_of_graph(trace):
+    module = trace(Stem())
+    assert GraphTypeChecker({}, module).type_check()
+    assert result_of(module).type == TensorType((Dyn, Dyn, 5, 5))
+    infer_symbolic_types(module)
+    batch, _, height, _ = next(iter(module.graph.nodes)).type.__args__
+    dims = result_of(module).type.__args__
+    assert [sympy.sympify(size).subs({batch: 2, height: 7}) for size in dims] == [2, 4, 5, 5]
+
+
+def test_a_wrong_annotation_is_a_type_error_at_its_line():
+    class Wrong(nn.Module):
+        def forward(self, x: TensorType((2, 3))):
+            turned: TensorType((2, 3)) = x.transpose(0, 1)
+            return turned
+
+    with pytest.raises(ShapeError, match=r"(?s)\[3, 2\].*\[2, 3\].*x\.transpose"):
+        GraphTypeChecker({}, rewritten(Wrong())).type_check()
+
+
+def test_an_unknown_op_gives_dyn():
+    module = fx.symbolic_trace(lambda x: torch.linalg.pinv(x))
+    GraphTypeChecker({"x": TensorType((2, 3))}, module).type_check()
+    assert result_of(module).type == Dyn
