@@ -9,9 +9,9 @@ from transformers import AutoModel, AutoTokenizer
 from lowering import assert_agrees, load, lower
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
-QUESTION = ["How do I make my model faster?"]
+QUESTION = ["How can a neural network be made to run faster?"]
 ANSWERS = [
-    "Compile it for inference.",
+    "Compile the model before you serve it.",
     "The ferry leaves at nine, unless the fog has not lifted by then.",
     "Add salt.",
 ]

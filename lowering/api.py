@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +26,20 @@ from passes import PassManager
 from passes.cleanup import remove_exceptions
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Building makes many objects and little garbage. With transformers imported, one full
+    collection takes as long as all the passes."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collections()
 def lower(
     model: Callable[..., Any],
     sample_inputs: Any,
@@ -85,6 +101,7 @@ def lower(
     return lowered
 
 
+@_without_collections()
 def load(
     path: str | os.PathLike[str],
     *,

@@ -8,7 +8,8 @@ __attribute__((visibility("default"))) float multiply_add(int64_t count) {
   vec sums[CHAINS], total = {0};
   UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vec_splat(i);
   for (int64_t left = count / (CHAINS * LANES); left; left--) {
-    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] = vec_fma(sums[i], vec_splat(0.5f), vec_splat(1));
+    UNROLL for (int i = 0; i < CHAINS; i++) sums[i] =
+        vec_fma(sums[i], vec_splat(0.5f), vec_splat(1));
   }
   UNROLL for (int i = 0; i < CHAINS; i++) total += sums[i];
   return total[0];

@@ -1,12 +1,13 @@
 """Run PyTorch's own samples of every op that we map through acc, and compare with eager.
 
-    python -m tests.support.opinfo [-k PART] [--samples N]
+    python -m tests.support.opinfo [-k PART] [--samples N] [--backend NAME]
 
 Importing `torch.testing._internal` changes torch's global flags, so this has its own process.
 """
 
 import argparse
 import copy
+import functools
 import itertools
 import sys
 import warnings
@@ -14,8 +15,9 @@ import warnings
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from acc import acc_tracer, acc_utils, structure
+from acc import acc_tracer, acc_utils, agreement, structure
 from acc.capture import spellings
+from lowering import LoweredModule, lower
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16)
 REORDERED = ("nn.functional.multi_head_attention_forward",)
@@ -66,6 +68,8 @@ def check(info, form, sample, convert):
     actual = outcome(converted, tensors)
     if info.name in UNDEFINED_VALUES:
         expected, actual = (torch.zeros_like(result) for result, _ in (expected, actual))
+    if isinstance(converted, LoweredModule):
+        return check_lowered(converted, expected, actual)
     try:
         torch.testing.assert_close(numbers(actual), numbers(expected), equal_nan=True)
     except AssertionError:
@@ -76,6 +80,16 @@ def check(info, form, sample, convert):
         return check(info, form, sample.transform(to_double), convert)
     calls = [node for node in converted.graph.nodes if node.op.startswith("call_")]
     return all(map(acc_utils.is_acc_op, calls))
+
+
+def check_lowered(lowered, expected, actual):
+    """Returns whether the backend ran every op. It adds in an order of its own."""
+    outcomes = ({"the result": numbers(outcome)} for outcome in (expected, actual))
+    for finding in agreement.findings(
+        *outcomes, tolerances=agreement.TOLERANCES | {torch.float32: 1e-4}
+    ):
+        assert finding.problem is None, f"{finding.where} {finding.problem}"
+    return not lowered.report.fallbacks
 
 
 def to_double(value):
@@ -90,12 +104,17 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("-k", default="")
     parser.add_argument("--samples", type=int, default=6, help="per op and dtype, evenly spread")
+    parser.add_argument("--backend", help="lower for it, and try only the first form of each op")
     options = parser.parse_args()
+    convert = acc_tracer.trace
+    if options.backend:
+        convert = functools.partial(lower, backend=options.backend, verify=False)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     ran, normalized, ops, failures = 0, 0, 0, {}
     for info in op_db:
         forms = variants(info) if options.k in info.name else []
+        forms = forms[:1] if options.backend else forms
         ops += bool(forms)
         for dtype in (d for d in DTYPES if forms and info.supports_dtype(d, "cpu")):
             samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 500))
@@ -103,7 +122,7 @@ def main():
             step = max(1, len(samples) // max(wanted, 1))
             for sample, form in itertools.product(samples[::step], forms):
                 try:
-                    verdict = check(info, form, sample, acc_tracer.trace)
+                    verdict = check(info, form, sample, convert)
                 except Exception as error:
                     key = (info.name, getattr(form, "__name__", ""), dtype)
                     failures.setdefault(key, f"{error!r:.300} on {sample.summary():.300}")
@@ -112,7 +131,8 @@ def main():
                     normalized += bool(verdict)
     for key, failure in failures.items():
         print(*key, failure)
-    print(f"{ops} ops, {ran} samples agree, {normalized} as acc ops alone, {len(failures)} differ")
+    how = "with no fallback" if options.backend else "as acc ops alone"
+    print(f"{ops} ops, {ran} samples agree, {normalized} {how}, {len(failures)} differ")
     return int(bool(failures))
 
 

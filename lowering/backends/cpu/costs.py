@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass
 
-# In multiply-adds at the processor's peak.
+# Estimates, in multiply-adds at the peak. Two Zen 5 cores do 5.5 for each byte that they read.
 _WEIGHT_READ = 20  # reading one weight from main memory
 _TRANSFORM = 24  # transforming one channel of one point of a tile, on the way in or out
 

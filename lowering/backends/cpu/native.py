@@ -75,6 +75,7 @@ def stored_weights(arrays: Sequence[Given], weights: Weights) -> list[Tensor]:
     )
     *starts, total = 0, *itertools.accumulate(spans)
     block, stored = allocate(total), []
+    block[::1024].zero_()  # threads take the page faults far apart, and not each other's
     for array, start, length, is_shared in zip(arrays, starts, lengths, are_shared, strict=True):
         tensor = array.source(weights)
         if is_shared:

@@ -18,7 +18,9 @@ typedef struct {
   float top[MAX_PANEL], total[MAX_PANEL], fading[MAX_PANEL];
 } panel;
 
-static int64_t padded_depth(const acc_attention_job *job) { return acc_round_up(job->value_depth, LANES); }
+static int64_t padded_depth(const acc_attention_job *job) {
+  return acc_round_up(job->value_depth, LANES);
+}
 
 static int64_t scratch_for(const void *data, int threads) {
   const acc_attention_job *job = data;
@@ -29,7 +31,8 @@ static int64_t scratch_for(const void *data, int threads) {
 static void score(const panel *p, acc_range keys) {
   const acc_attention_job *job = p->job;
   const int64_t stride = job->key.strides[2], head = p->head / (job->heads / job->key_heads);
-  const float *table[BLOCK_KEYS], *first = acc_matrix(&job->key, p->image, head) + keys.begin * stride;
+  const float *table[BLOCK_KEYS],
+      *first = acc_matrix(&job->key, p->image, head) + keys.begin * stride;
   acc_point_at_rows(table, first, stride, acc_length(keys));
   acc_multiply(&(acc_product){
       .a = table,
@@ -52,7 +55,8 @@ static void apply_masks(const panel *p, acc_range keys, int64_t lane) {
   const vec hidden = vec_splat(-INF);
   float *scores = p->scores + lane;
   if (job->mask.data) {
-    const float *mask = acc_matrix(&job->mask, p->image, p->head) + keys.begin * strides[2] + query * strides[3];
+    const float *mask =
+        acc_matrix(&job->mask, p->image, p->head) + keys.begin * strides[2] + query * strides[3];
     const vec_mask hides = mask_splat(job->mask_hides);
     const int64_t stride = strides[2], count = p->queries.end - query, varies = strides[3];
     for (int64_t key = 0; key < acc_length(keys); key++, mask += stride) {
@@ -72,7 +76,8 @@ static void exponentiate(panel *p, int64_t keys, int64_t lane) {
   float *scores = p->scores + lane;
   const vec before = vec_load(p->top + lane);
   vec top = before;
-  for (int64_t key = 0; key < keys; key++) top = vec_at_least(top, vec_load(scores + key * MAX_PANEL));
+  for (int64_t key = 0; key < keys; key++)
+    top = vec_at_least(top, vec_load(scores + key * MAX_PANEL));
   const vec shift = vec_where(vec_eq(top, vec_splat(-INF)), (vec){0}, top);
   const vec fading = vec_exp_or_zero(before - shift);
   vec total = vec_load(p->total + lane) * fading;
@@ -102,7 +107,8 @@ static void add_values(const panel *p, acc_range keys) {
   const float *table[MAX_PANEL];
   acc_point_at_rows(table, p->scores, 1, queries);
   for (int64_t column = 0; column < width; column += MAX_PANEL) {
-    const int64_t columns = acc_min(MAX_PANEL, job->value_depth - column), is_ragged = columns % LANES;
+    const int64_t columns = acc_min(MAX_PANEL, job->value_depth - column),
+                  is_ragged = columns % LANES;
     const float *values = acc_matrix(&job->value, p->image, head) + keys.begin * stride + column;
     if (is_ragged) acc_pack(values, stride, 1, acc_length(keys), columns, 1, p->values, MAX_PANEL);
     acc_multiply(&(acc_product){
@@ -143,7 +149,8 @@ static void attend(panel *p) {
 
   for (int64_t i = 0; i < queries; i++) {
     const float factor = p->total[i] == 0 && !job->empty_is_nan ? 0 : 1 / p->total[i];
-    float *to = acc_matrix(&job->output, p->image, p->queries.begin + i) + p->head * job->output.strides[2];
+    float *to =
+        acc_matrix(&job->output, p->image, p->queries.begin + i) + p->head * job->output.strides[2];
     scale_row(p->sums + i * padded_depth(job), factor, job->value_depth, to);
   }
 }
@@ -156,7 +163,8 @@ static void run(const acc_team *team, const void *data, float *scratch) {
   p.sums = p.values + BLOCK_KEYS * MAX_PANEL;
   const acc_range vectors = {0, acc_ceildiv(job->queries, LANES)};
   const int64_t panels = acc_ceildiv(vectors.end, TILE_VECTORS);
-  const float work = (float)job->batch * job->heads * job->queries * job->keys * (job->depth + job->value_depth);
+  const float work =
+      (float)job->batch * job->heads * job->queries * job->keys * (job->depth + job->value_depth);
   acc_queue queue = acc_queue_of(team, job->batch * job->heads * panels, work);
   for (int64_t item; (item = acc_take(&queue)) >= 0;) {
     const acc_range part = acc_part(vectors, panels, item % panels);

@@ -14,9 +14,11 @@ static void join_bag(const acc_bags_job *job, acc_range bag, int64_t last, float
     const float *soon = acc_row(&job->table, indices[acc_min(at + AHEAD, last)]);
     for (int64_t i = 0; i < features; i += LANES) {
       __builtin_prefetch(soon + i);
-      const vec x = vec_load_some(row + i, features - i), so_far = vec_load_some(out + i, features - i);
+      const vec x = vec_load_some(row + i, features - i),
+                so_far = vec_load_some(out + i, features - i);
       const vec larger = count ? vec_where(vec_lt(so_far, x), x, so_far) : x;  // as torch, at NaN
-      vec_store_some(out + i, job->is_max ? larger : so_far + x * (factors ? factors[at] : 1), features - i);
+      vec_store_some(out + i, job->is_max ? larger : so_far + x * (factors ? factors[at] : 1),
+                     features - i);
     }
     count++;
   }

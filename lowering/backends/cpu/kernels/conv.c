@@ -4,9 +4,7 @@
 // the panels or both, whichever moves less memory.
 #include "gemm.h"
 
-#ifndef BLOCK_ROWS
-#define BLOCK_ROWS 240
-#endif
+#define BLOCK_ROWS 240       // on Zen 5, ResNet-50 and BERT are within 2% from 48 up
 #define TABLE_ENTRIES 16384  // the most pointers for a block, unless one pixel needs more
 
 // A pixel's input as runs of adjacent floats. Where the pixels under one row of the kernel are
@@ -41,7 +39,9 @@ static inline int64_t cell_of(const acc_axis *axis, int64_t place, int64_t tap) 
   return place * axis->stride + tap * axis->dilation - axis->padding;
 }
 
-static inline int is_inside(const acc_axis *axis, int64_t cell) { return cell >= 0 && cell < axis->size; }
+static inline int is_inside(const acc_axis *axis, int64_t cell) {
+  return cell >= 0 && cell < axis->size;
+}
 
 // One tap's pointers for some neighbouring pixels. `line` is null if it is padding.
 static inline void point_along(const acc_layer_job *l, const float *line, const float *zeros,
@@ -70,7 +70,8 @@ static void point_at_input(const acc_layer_job *l, runs r, const float *zeros, a
         if (is_inside(&l->z, from_z) && is_inside(&l->y, from_y)) {
           line = acc_matrix(&l->input, image, from_z) + from_y * strides[2];
         }
-        for (int64_t k = 0; k < r.per_row; k++, entry += rows) point_along(l, line, zeros, k, along, entry);
+        for (int64_t k = 0; k < r.per_row; k++, entry += rows)
+          point_along(l, line, zeros, k, along, entry);
       }
     }
     row += acc_length(along), x = 0;
@@ -86,7 +87,8 @@ static int column_parts(const acc_layer_job *l, runs r, int64_t pixels, int thre
   for (int parts = 1; parts <= threads; parts++) {
     if (threads % parts) continue;
     const float weights = (float)l->groups * l->out_channels * r.taps * r.depth / parts;
-    const float inputs = (float)acc_ceildiv(pixels, threads / parts) * r.depth * acc_ceildiv(l->groups, parts);
+    const float inputs =
+        (float)acc_ceildiv(pixels, threads / parts) * r.depth * acc_ceildiv(l->groups, parts);
     if (weights + inputs < least) least = weights + inputs, best = parts;
   }
   return best;
@@ -101,16 +103,20 @@ typedef struct {
 
 // `columns` counts elements column by column, with each group padded to whole vectors.
 static piece piece_of(const acc_layer_job *l, acc_range columns, int64_t rows, int64_t index) {
-  const int64_t padded = acc_round_up(l->out_channels, LANES), panels = acc_ceildiv(padded, l->panel);
-  const int64_t start = columns.begin / rows, panel = start / padded * panels + start % padded / l->panel + index;
+  const int64_t padded = acc_round_up(l->out_channels, LANES),
+                panels = acc_ceildiv(padded, l->panel);
+  const int64_t start = columns.begin / rows,
+                panel = start / padded * panels + start % padded / l->panel + index;
   piece p = {panel / panels, panel % panels * l->panel};
-  const int64_t width = acc_min(l->panel, padded - p.first), before = (p.group * padded + p.first) * rows;
+  const int64_t width = acc_min(l->panel, padded - p.first),
+                before = (p.group * padded + p.first) * rows;
   p.rows.begin = acc_max(columns.begin - before, 0) / width;
   p.rows.end = acc_min(acc_max(columns.end - before, 0) / width, rows);
   return p;
 }
 
-static void multiply_piece(const acc_layer_job *l, runs r, const float **table, acc_range block, piece p) {
+static void multiply_piece(const acc_layer_job *l, runs r, const float **table, acc_range block,
+                           piece p) {
   const int64_t pixel = block.begin + p.rows.begin, column = p.group * l->out_channels + p.first;
   const int64_t columns = acc_min(l->panel, l->out_channels - p.first);
   const int64_t packed_before = p.group * acc_round_up(l->out_channels, l->panel) + p.first;
@@ -135,7 +141,8 @@ static void multiply_piece(const acc_layer_job *l, runs r, const float **table, 
       .high = l->high,
       .is_cold = 1,
   });
-  acc_finish(&l->epilogue, (acc_range){pixel, block.begin + p.rows.end}, (acc_range){column, column + columns});
+  acc_finish(&l->epilogue, (acc_range){pixel, block.begin + p.rows.end},
+             (acc_range){column, column + columns});
 }
 
 static void run(const acc_team *team, const void *job, float *scratch) {
@@ -147,7 +154,8 @@ static void run(const acc_team *team, const void *job, float *scratch) {
 
   const acc_range pixels = {0, l->batch * l->z.out_size * l->y.out_size * l->x.out_size};
   const int parts = column_parts(l, r, pixels.end, team->count), row_parts = team->count / parts;
-  const int64_t blocks = acc_ceildiv(acc_ceildiv(pixels.end, row_parts), r.block);  // of each thread
+  const int64_t blocks =
+      acc_ceildiv(acc_ceildiv(pixels.end, row_parts), r.block);  // of each thread
   const int64_t width = l->groups * acc_round_up(l->out_channels, LANES);
   const int64_t panels = l->groups * acc_ceildiv(l->out_channels, l->panel);
   // A thread's columns hold the narrow last panels of groups in proportion, and a part of two more.
@@ -155,11 +163,13 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   const float work = (float)pixels.end * width * r.taps * r.depth;
   acc_queue queue = acc_queue_of(team, team->count * blocks * pieces, work);
   for (int64_t item, pointed_at = -1; (item = acc_take(&queue)) >= 0;) {
-    const int64_t owner = item / pieces / blocks, number = owner / parts * blocks + item / pieces % blocks;
+    const int64_t owner = item / pieces / blocks,
+                  number = owner / parts * blocks + item / pieces % blocks;
     const acc_range block = acc_part(pixels, row_parts * blocks, number);
     const int64_t rows = acc_length(block);
     if (rows == 0) continue;
-    const piece p = piece_of(l, acc_part((acc_range){0, width * rows}, parts, owner % parts), rows, item % pieces);
+    const piece p = piece_of(l, acc_part((acc_range){0, width * rows}, parts, owner % parts), rows,
+                             item % pieces);
     if (acc_length(p.rows) <= 0) continue;
     if (number != pointed_at) point_at_input(l, r, zeros, block, table);
     pointed_at = number;

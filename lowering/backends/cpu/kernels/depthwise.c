@@ -52,7 +52,8 @@ INLINE void add_any_row(const acc_layer_job *l, const strip *s, const float *lin
 INLINE void convolve(const acc_layer_job *l, const strip *s, const int width, const int stride,
                      int64_t c, const int64_t lanes) {
   const int64_t group = l->channels, row_floats = (width ?: l->x.kernel) * LANES;
-  const float *weights = (const float *)l->weights.data + c / LANES * group * l->y.kernel * row_floats;
+  const float *weights =
+      (const float *)l->weights.data + c / LANES * group * l->y.kernel * row_floats;
   const vec bias = l->bias.data ? vec_load_some((const float *)l->bias.data + c, lanes) : (vec){0};
   vec sum[STRIP];
   UNROLL for (int i = 0; i < STRIP; i++) sum[i] = bias;
@@ -74,23 +75,26 @@ INLINE void convolve(const acc_layer_job *l, const strip *s, const int width, co
   const int is_whole = acc_length(kept) == STRIP;
   if (l->residual.data) {
     UNROLL for (int i = 0; i < STRIP; i++) {
-      if (i >= kept.begin && i < kept.end) sum[i] += vec_load_some(acc_row(&l->residual, s->pixel + i) + c, lanes);
+      if (i >= kept.begin && i < kept.end)
+        sum[i] += vec_load_some(acc_row(&l->residual, s->pixel + i) + c, lanes);
     }
   }
   const int64_t step = l->output.strides[0];
   float *out = acc_row(&l->output, s->pixel) + c;
   UNROLL for (int i = 0; i < STRIP; i++) {
-    if (is_whole || (i >= kept.begin && i < kept.end)) vec_store_some(out + i * step, vec_clamp(sum[i], low, high), lanes);
+    if (is_whole || (i >= kept.begin && i < kept.end))
+      vec_store_some(out + i * step, vec_clamp(sum[i], low, high), lanes);
   }
 }
 
 typedef void strip_function(const acc_layer_job *, const strip *, acc_range);
 
-#define DEFINE(width, stride)                                                                     \
-  static void strip_##width##_by_##stride(const acc_layer_job *l, const strip *s, acc_range channels) { \
-    int64_t c = channels.begin;                                                                   \
-    for (; c + LANES <= channels.end; c += LANES) convolve(l, s, width, stride, c, LANES);        \
-    if (c < channels.end) convolve(l, s, width, stride, c, channels.end - c);                     \
+#define DEFINE(width, stride)                                                              \
+  static void strip_##width##_by_##stride(const acc_layer_job *l, const strip *s,          \
+                                          acc_range channels) {                            \
+    int64_t c = channels.begin;                                                            \
+    for (; c + LANES <= channels.end; c += LANES) convolve(l, s, width, stride, c, LANES); \
+    if (c < channels.end) convolve(l, s, width, stride, c, channels.end - c);              \
   }
 #define ENTRY(width, stride) [width][stride] = strip_##width##_by_##stride,
 #define SHAPES(X) X(0, 0) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1) X(7, 2)
@@ -128,9 +132,11 @@ static void run(const acc_team *team, const void *job, float *scratch) {
     for (int64_t line = 0; line < lines; line++) convolve_line(l, line, mine);
     return;
   }
-  const float work = (float)lines * l->x.out_size * channels * l->channels * l->y.kernel * l->x.kernel;
+  const float work =
+      (float)lines * l->x.out_size * channels * l->channels * l->y.kernel * l->x.kernel;
   acc_queue queue = acc_queue_of(team, lines, work);
-  for (int64_t line; (line = acc_take(&queue)) >= 0;) convolve_line(l, line, (acc_range){0, channels});
+  for (int64_t line; (line = acc_take(&queue)) >= 0;)
+    convolve_line(l, line, (acc_range){0, channels});
 }
 
 const acc_kernel acc_depthwise = {run};

@@ -4,9 +4,8 @@
 // slice is prefetched, since at small batch sizes weights arrive from main memory.
 #include "gemm.h"
 
-#ifndef SLICE_FLOATS
+// On Zen 5, from 16 to 48 thousand is within 2%, and 8 thousand costs BERT 5%.
 #define SLICE_FLOATS (32 * 1024)
-#endif
 #define MAX_ROWS 8  // each takes a general register
 
 // The sums take three quarters of the vector registers.
@@ -75,11 +74,11 @@ INLINE void multiply_tile(const acc_product *p, int64_t row, prefetcher *ahead, 
 }
 
 // One function for each shape of tile, so that its sums live in registers.
-#define DEFINE(rows, vectors)                                                                 \
+#define DEFINE(rows, vectors)                                                                    \
   static void tiles_##rows##x##vectors(const acc_product *p, acc_range all, prefetcher *ahead) { \
-    for (int64_t row = all.begin; row < all.end; row += rows) {                               \
-      multiply_tile(p, row, ahead, rows, vectors);                                            \
-    }                                                                                         \
+    for (int64_t row = all.begin; row < all.end; row += rows) {                                  \
+      multiply_tile(p, row, ahead, rows, vectors);                                               \
+    }                                                                                            \
   }
 #define ENTRY(rows, vectors) [vectors - 1][rows - 1] = tiles_##rows##x##vectors,
 #define UP_TO_6(X, vectors) \
@@ -98,7 +97,8 @@ static tiles *const TILES[TILE_VECTORS][MAX_ROWS] = {SHAPES(ENTRY)};
 static void multiply_slice(const acc_product *p) {
   const int64_t vectors = acc_ceildiv(p->columns, LANES);
   const uint32_t count = acc_ceildiv(p->rows, most_rows(vectors));
-  const uint32_t height = (uint32_t)p->rows / count, taller = (p->rows - height * count) * (height + 1);
+  const uint32_t height = (uint32_t)p->rows / count,
+                 taller = (p->rows - height * count) * (height + 1);
   prefetcher ahead = {(const char *)p->b};
   if (p->is_cold) {
     ahead.next = (const char *)(p->b + p->taps * p->depth * p->b_stride);
@@ -114,7 +114,8 @@ void acc_multiply(const acc_product *p) {
   if (p->taps * p->depth <= most) return multiply_slice(p);
 
   // A slice is some whole taps, or a part of one.
-  const int64_t depth = acc_ceildiv(p->depth, acc_ceildiv(p->depth, most)), taps = most / p->depth ?: 1;
+  const int64_t depth = acc_ceildiv(p->depth, acc_ceildiv(p->depth, most)),
+                taps = most / p->depth ?: 1;
   acc_product slice = *p;
   for (int64_t tap = 0; tap < p->taps; tap += taps) {
     for (int64_t k = 0; k < p->depth; k += depth) {

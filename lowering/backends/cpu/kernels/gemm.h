@@ -17,13 +17,14 @@
 // A row of A is `taps` runs of `depth` floats, each found through a pointer. That is how a
 // convolution reads its input in place.
 typedef struct {
-  const float *const *a;  // element k of run t of row r is a[t * a_stride + r][a_offset + k * a_step]
+  const float *const
+      *a;  // element k of run t of row r is a[t * a_stride + r][a_offset + k * a_step]
   int64_t a_stride, a_offset, a_step;
   int64_t rows, taps, depth;
   const float *b;  // [taps * depth] rows of whole vectors
   int64_t b_stride;
   float *c;
-  int64_t c_stride, columns;  // 1 <= columns <= MAX_PANEL
+  int64_t c_stride, columns;   // 1 <= columns <= MAX_PANEL
   const float *bias, *addend;  // either may be null, and the addend may be c
   int64_t addend_stride;
   int clamps;

@@ -7,7 +7,9 @@
 #include "team.h"
 #include "vecmath.h"
 
-INLINE int64_t acc_clamp(int64_t index, int64_t size) { return acc_max(acc_min(index, size - 1), 0); }
+INLINE int64_t acc_clamp(int64_t index, int64_t size) {
+  return acc_max(acc_min(index, size - 1), 0);
+}
 
 // C's division traps on these two divisors.
 INLINE int64_t acc_div(int64_t a, int64_t b) { return b == 0 ? 0 : b == -1 ? -a : a / b; }
@@ -42,6 +44,7 @@ INLINE vec vec_mul(vec a, vec b) { return a * b; }
 
 // All the lanes, joined by `op`.
 INLINE float vec_fold(vec (*op)(vec, vec), vec v) {
-  UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) v = op(v, vec_swap(v, 1 << round));
+  UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) v =
+      op(v, vec_swap(v, 1 << round));
   return v[0];
 }

@@ -17,7 +17,8 @@ static void run(const acc_team *team, const void *data, float *scratch) {
   for (int64_t at = mine.begin, last_packed = -1; at < mine.end;) {
     const int64_t panel = at / job->rows, row = at % job->rows, matrix = panel / panels;
     const int64_t outer = matrix / job->inner, inner = matrix % job->inner;
-    const int64_t column = panel % panels * MAX_PANEL, columns = acc_min(MAX_PANEL, job->columns - column);
+    const int64_t column = panel % panels * MAX_PANEL,
+                  columns = acc_min(MAX_PANEL, job->columns - column);
     const int64_t rows = acc_min(acc_min(job->rows - row, mine.end - at), BLOCK_ROWS);
     if (panel != last_packed) {
       const float *first = acc_matrix(&job->right, outer, inner) + column * right[3];
@@ -38,7 +39,8 @@ static void run(const acc_team *team, const void *data, float *scratch) {
         .c_stride = job->output.strides[0],
         .columns = columns,
     });
-    acc_finish(&job->epilogue, (acc_range){out_row, out_row + rows}, (acc_range){column, column + columns});
+    acc_finish(&job->epilogue, (acc_range){out_row, out_row + rows},
+               (acc_range){column, column + columns});
     at += rows, last_packed = panel;
   }
 }

@@ -6,15 +6,17 @@
 
 #define BLOCK_ROWS 96
 
-static int64_t all_gates(const acc_recurrent_job *job) { return (job->first_cell.data ? 4 : 3) * job->units; }
+static int64_t all_gates(const acc_recurrent_job *job) {
+  return (job->first_cell.data ? 4 : 3) * job->units;
+}
 
 static int64_t scratch_for(const void *data, int threads) {
   const acc_recurrent_job *job = data;
   return job->batch * all_gates(job);
 }
 
-static void multiply_state(const acc_team *team, const acc_recurrent_job *job, const acc_view *state,
-                           float *products) {
+static void multiply_state(const acc_team *team, const acc_recurrent_job *job,
+                           const acc_view *state, float *products) {
   const int64_t width = all_gates(job);
   const acc_range columns = acc_share_in(team, width, job->panel);
   for (int64_t row = 0; row < job->batch; row += BLOCK_ROWS) {
@@ -40,8 +42,9 @@ static void multiply_state(const acc_team *team, const acc_recurrent_job *job, c
 }
 
 // One vector of units of one sequence. `carried` is an LSTM's cell, or a GRU's state.
-static void open_gates(const acc_recurrent_job *job, const float *from_input, const float *from_state,
-                       const float *carried, int64_t count, float *cell, float *state) {
+static void open_gates(const acc_recurrent_job *job, const float *from_input,
+                       const float *from_state, const float *carried, int64_t count, float *cell,
+                       float *state) {
   vec x[4], h[4];
   for (int64_t gate = 0; gate * job->units < all_gates(job); gate++) {
     x[gate] = vec_load_some(from_input + gate * job->units, count);
@@ -72,9 +75,10 @@ static void run(const acc_team *team, const void *data, float *products) {
     acc_wait(team);
     for (int64_t item = mine.begin; item < mine.end; item++) {
       const int64_t row = item / vectors, unit = item % vectors * LANES;
-      open_gates(job, acc_matrix(&job->gates, step, row) + unit, products + row * all_gates(job) + unit,
-                 acc_row(carried, row) + unit, job->units - unit,
-                 job->first_cell.data ? acc_row(&job->cell, row) + unit : NULL, acc_row(&next, row) + unit);
+      open_gates(job, acc_matrix(&job->gates, step, row) + unit,
+                 products + row * all_gates(job) + unit, acc_row(carried, row) + unit,
+                 job->units - unit, job->first_cell.data ? acc_row(&job->cell, row) + unit : NULL,
+                 acc_row(&next, row) + unit);
     }
     acc_wait(team);
     state = next;

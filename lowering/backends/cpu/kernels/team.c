@@ -6,9 +6,7 @@
 
 #define SPINS 1000  // before giving up the core, to a thread of the team that may be waiting for it
 #define NEIGHBOURS 3
-#ifndef WORTH_SHARING
-#define WORTH_SHARING 2e6f  // multiply-adds a thread: some 20 us, where a look costs 0.2
-#endif
+#define WORTH_SHARING 2e6f  // multiply-adds a thread, which is some 20 us on Zen 5
 
 void acc_wait(const acc_team *team) {
   if (team->count == 1) return;
@@ -16,7 +14,8 @@ void acc_wait(const acc_team *team) {
   const int64_t round = ++own->round;
   atomic_store_explicit(&own->taken[round % 2], 0, memory_order_relaxed);
   atomic_fetch_add(team->arrivals, 1);
-  for (int spins = 0; atomic_load_explicit(team->arrivals, memory_order_acquire) < round * team->count;) {
+  for (int spins = 0;
+       atomic_load_explicit(team->arrivals, memory_order_acquire) < round * team->count;) {
     if (spins < SPINS) {
       spins++;
 #if defined(__x86_64__)

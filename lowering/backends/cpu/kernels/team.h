@@ -37,7 +37,8 @@ static inline int64_t acc_length(acc_range range) { return range.end - range.beg
 // Part `index` of a range, split into `parts` as evenly as it goes.
 static inline acc_range acc_part(acc_range whole, int64_t parts, int64_t index) {
   const int64_t length = acc_length(whole);
-  return (acc_range){whole.begin + length * index / parts, whole.begin + length * (index + 1) / parts};
+  return (acc_range){whole.begin + length * index / parts,
+                     whole.begin + length * (index + 1) / parts};
 }
 
 static inline acc_range acc_share(const acc_team *team, int64_t total) {

@@ -30,7 +30,7 @@ INLINE vec vec_sqrt(vec x) {
 #endif
 }
 
-#define ROUNDER 0x1.8p23f  // adding it leaves the nearest whole number in the low bits
+#define ROUNDER 0x1.8p23f      // adding it leaves the nearest whole number in the low bits
 #define LN2_HIGH 0.693359375f  // with so few bits that its multiples are exact
 #define LN2_LOW -2.12194440e-4f
 
@@ -61,9 +61,9 @@ INLINE vec vec_exp_or_zero(vec x) {
 INLINE vec vec_sigmoid(vec x) { return 1.0f / (1.0f + vec_exp(-x)); }
 
 // x P(x^2) / Q(x^2), up to `limit`, from where the function rounds to 1.
-#define SATURATING(x, limit, P, Q)                                     \
+#define SATURATING(x, limit, P, Q)                                    \
   const vec near = vec_clamp(x, vec_splat(-limit), vec_splat(limit)); \
-  const vec square = near * near;                                      \
+  const vec square = near * near;                                     \
   return vec_clamp(near * P / Q, vec_splat(-1), vec_splat(1))
 
 INLINE vec vec_erf(vec x) {
@@ -75,11 +75,10 @@ INLINE vec vec_erf(vec x) {
 }
 
 INLINE vec vec_tanh(vec x) {
-  SATURATING(x, 9.0f,
-             POLYNOMIAL(square, 1, 1.338101420e-1f, 3.495574490e-3f, 2.060885500e-5f,
-                        1.335433991e-8f),
-             POLYNOMIAL(square, 1, 4.671432979e-1f, 2.587693047e-2f, 3.285612399e-4f,
-                        7.776428136e-7f));
+  SATURATING(
+      x, 9.0f,
+      POLYNOMIAL(square, 1, 1.338101420e-1f, 3.495574490e-3f, 2.060885500e-5f, 1.335433991e-8f),
+      POLYNOMIAL(square, 1, 4.671432979e-1f, 2.587693047e-2f, 3.285612399e-4f, 7.776428136e-7f));
 }
 
 // log(x) = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is within sqrt(2) of 1.
@@ -88,10 +87,12 @@ INLINE vec vec_log(vec x) {
   const vec_bits bits = (vec_bits)vec_where(is_tiny, x * 0x1p23f, x);
   const vec_int exponent = (vec_int)(bits - (vec_bits)vec_splat(0.70710678f)) >> 23;
   const vec m = (vec)(bits - ((vec_bits)exponent << 23)), s = (m - 1.0f) / (m + 1.0f);
-  const vec n = __builtin_convertvector(exponent, vec) - vec_where(is_tiny, vec_splat(23), (vec){0});
+  const vec n =
+      __builtin_convertvector(exponent, vec) - vec_where(is_tiny, vec_splat(23), (vec){0});
   const vec near = s * POLYNOMIAL(s * s, 2, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
   const vec log = vec_fma(n, vec_splat(LN2_HIGH), vec_fma(n, vec_splat(LN2_LOW), near));
-  const vec special = vec_where(vec_eq(x, (vec){0}), vec_splat(-INF), vec_splat(__builtin_nanf("")));
+  const vec special =
+      vec_where(vec_eq(x, (vec){0}), vec_splat(-INF), vec_splat(__builtin_nanf("")));
   const vec finite = vec_where(vec_lt((vec){0}, x), log, special);
   return vec_where(vec_eq(x, vec_splat(INF)), x, finite);
 }

@@ -9,23 +9,18 @@
 #include "gemm.h"
 
 #define MAX_SIDE 6
-#ifndef MAX_BLOCK_TILES
+// Blocks are small while the weights stay in cache. On Zen 5, halving either is within 5%.
 #define MAX_BLOCK_TILES 66
-#endif
-#ifndef SMALL_BLOCK_TILES
 #define SMALL_BLOCK_TILES 18
-#endif
-#ifndef CACHED_WEIGHT_BYTES
 #define CACHED_WEIGHT_BYTES (640 * 1024)
-#endif
 
 typedef struct {
   const acc_layer_job *shape;
   int m;
   int64_t across, down, tiles, panels;
-  int shared;                  // the team works on one block together
-  int64_t block;               // the most tiles in a block
-  int64_t in_plane, out_plane; // floats from one point's matrix to the next
+  int shared;                   // the team works on one block together
+  int64_t block;                // the most tiles in a block
+  int64_t in_plane, out_plane;  // floats from one point's matrix to the next
 } plan;
 
 static plan plan_for(const acc_layer_job *s, int threads) {
@@ -34,7 +29,8 @@ static plan plan_for(const acc_layer_job *s, int threads) {
   p.across = acc_ceildiv(s->x.out_size, m);
   p.down = acc_ceildiv(s->y.out_size, m);
   p.tiles = s->batch * p.across * p.down;
-  const int64_t weight_bytes = (m + 2) * (m + 2) * s->channels * p.panels * s->panel * sizeof(float);
+  const int64_t weight_bytes =
+      (m + 2) * (m + 2) * s->channels * p.panels * s->panel * sizeof(float);
   const int64_t most = weight_bytes <= CACHED_WEIGHT_BYTES ? SMALL_BLOCK_TILES : MAX_BLOCK_TILES;
   p.shared = p.tiles <= most && p.panels >= threads;
   p.block = acc_min(most, p.tiles);
@@ -193,7 +189,8 @@ static void finish_block(const plan *p, acc_range tiles, acc_range channels, con
     }
     for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
       const float *from = products + (tile - tiles.begin) * s->panel;
-      p->m == 2 ? transform_output(p, 2, tile, panel, from) : transform_output(p, 4, tile, panel, from);
+      p->m == 2 ? transform_output(p, 2, tile, panel, from)
+                : transform_output(p, 4, tile, panel, from);
     }
   }
 }
@@ -211,7 +208,8 @@ static void run(const acc_team *team, const void *job, float *scratch) {
     acc_queue queue = acc_queue_of(team, p.panels, work);
     for (int64_t panel; (panel = acc_take(&queue)) >= 0;) {
       const int64_t first = panel * p.shape->panel;
-      finish_block(&p, tiles, (acc_range){first, acc_min(first + p.shape->panel, channels)}, scratch, products);
+      finish_block(&p, tiles, (acc_range){first, acc_min(first + p.shape->panel, channels)},
+                   scratch, products);
     }
     return;
   }
