@@ -185,4 +185,6 @@ def embedding_bag(
 def _embedding_bag(input: Tensor, weight: Tensor, **options: Any) -> Any:
     if options.get("max_norm") is not None:
         return NotImplemented
+    if input.is_floating_point():  # torch still takes the two in their old order
+        input, weight = weight, input
     return embedding_bag(input=input, weight=weight, **options)
