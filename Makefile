@@ -18,7 +18,7 @@ demo: setup
 	$(BIN)/python examples/resnet_demo.py
 
 test: setup
-	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4
+	$(BIN)/python -m pytest --quiet --numprocesses=auto --maxprocesses=4 -rs
 
 lint: setup
 	$(BIN)/ruff check .

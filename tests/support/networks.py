@@ -104,7 +104,7 @@ def generate(seed):
         except (RuntimeError, IndexError, ValueError):
             continue
         if values[0].shape[1] == values[1].shape[1] and all(
-            4 < min(v.shape[2:]) and v.numel() < 3e5 for v in values
+            min(v.shape[2:]) > 4 and v.numel() < 3e5 for v in values
         ):
             names.append(f"v{len(names)}")
             lines.append(f"    {names[-1]} = {line}\n")

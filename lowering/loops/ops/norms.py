@@ -14,7 +14,7 @@ from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.builder import LoopBuilder, are_weights
 from lowering.loops.expr import Expr, apply
 from lowering.loops.ops.reductions import Fibre
-from lowering.loops.ops.table import element, is_number, lowers, result, widened
+from lowering.loops.ops.table import element, is_never_empty, is_number, lowers, result, widened
 
 _HAS_EPS = [is_number("eps")]
 
@@ -81,7 +81,7 @@ def _scale_and_shift(mean: Tensor, variance: Tensor, weight: Any, bias: Any, eps
     return torch.stack([scale, (0 if bias is None else bias) - mean * scale]).float()
 
 
-@lowers(ops.batch_norm, requires=_HAS_EPS)
+@lowers(ops.batch_norm, requires=[*_HAS_EPS, is_never_empty("input")])
 def _batch_norm(
     b: LoopBuilder, *, input: Array, running_mean: Any, running_var: Any, eps: float, **affine: Any
 ) -> Array:

@@ -174,6 +174,8 @@ def _grid_sample(env: ShapeEnv, *, input: Shaped, grid: Shaped, **_: Any) -> Sha
 
 @rule("batch_norm instance_norm group_norm quantized_batch_norm2d")
 def _per_channel(env: ShapeEnv, *, input: Shaped, num_groups: Size = 1, **others: Any) -> Shaped:
+    if input.shape == (0,):  # torch lets an empty vector through
+        return shaped(input.shape)
     channels = input.shape[position(1, input.rank)]
     for vector in others.values():
         if isinstance(vector, Shaped):
