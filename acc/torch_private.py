@@ -140,7 +140,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """The module or function behind a `torch.compile` wrapper."""
     if isinstance(model, nn.Module):
-        return model._modules["_orig_mod"] if "_orig_mod" in model._modules else model  # type: ignore[return-value]
+        return model._modules.get("_orig_mod", model)  # type: ignore[return-value]
     return getattr(model, "_torchdynamo_orig_callable", model)
 
 

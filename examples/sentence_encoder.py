@@ -1,4 +1,4 @@
-"""Lower a pretrained sentence encoder for any batch and length, save it, and serve from the file."""
+"""Lower a pretrained sentence encoder for any batch and length, save it, and serve the file."""
 
 import tempfile
 from pathlib import Path

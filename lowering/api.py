@@ -1,4 +1,4 @@
-"""`lower` and `load`: from a model, or a file, to a faster module that is called in the same way."""
+"""`lower` and `load`: from a model, or a file, to a faster module that is called alike."""
 
 from __future__ import annotations
 

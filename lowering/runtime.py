@@ -91,7 +91,7 @@ class LoweredModule(nn.Module):
         return refuse_backward(outputs, tensors) if differentiated else outputs
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph and the weights to one file, for `load`. It is written whole or not at all."""
+        """Write the graph and the weights to one file for `load`, whole or not at all."""
         with self._lock:
             archive.write(path, self._recipe, self._changing_paths())
 

@@ -11,8 +11,8 @@ BACKENDS = ("cpu", "cuda", "onnx")
 _INTRODUCTION = """\
 # Ops
 
-`python -m tools.op_table` writes this page. A tick means that the backend has a converter, which may
-still refuse some dtypes or arguments: `lowered.report` gives the reason. `reference` runs every op.
+`python -m tools.op_table` writes this page. A tick means that the backend has a converter, which
+may refuse some dtypes or arguments: `lowered.report` gives the reason. `reference` runs every op.
 Ops on sizes and Python values, guards and write-backs belong to the runtime, and are not listed.
 """
 

@@ -80,7 +80,8 @@ def scaling() -> None:
         f"resnet50: an arena of {arena / 1e6:.1f} MB, {arena / peak:.2f} times the live activations"
     )
     print(
-        f"ten times the batch: {larger / arena:.1f} times the memory, {longer / seconds:.1f} times the time"
+        f"ten times the batch: {larger / arena:.1f} times the memory, "
+        f"{longer / seconds:.1f} times the time"
     )
 
 

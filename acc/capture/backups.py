@@ -66,7 +66,7 @@ class PythonRng:
         return bool(moved)
 
 
-def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
         return lambda: bits.state, functools.partial(setattr, bits, "state")

@@ -1,4 +1,4 @@
-"""How a model is called, as JSON: its signature, the guards on its arguments, its result and state."""
+"""How a model is called, as JSON: its signature, argument guards, result and state."""
 
 from __future__ import annotations
 
@@ -27,7 +27,13 @@ from lowering.artifact.values import (
 _Parameter = inspect.Parameter
 _KINDS: dict[str, Any] = {
     name: getattr(_Parameter, name.upper())
-    for name in "positional_only positional_or_keyword var_positional keyword_only var_keyword".split()
+    for name in (
+        "positional_only",
+        "positional_or_keyword",
+        "var_positional",
+        "keyword_only",
+        "var_keyword",
+    )
 }
 
 

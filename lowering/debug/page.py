@@ -250,7 +250,7 @@ def _label(node: fx.Node) -> str:
         return name
     activation = node.kwargs.get("activation")
     parts = [name.removeprefix("fused_"), *["add"] * (node.kwargs.get("residual") is not None)]
-    return " + ".join(parts + [str(activation[0])] if isinstance(activation, tuple) else parts)
+    return " + ".join([*parts, str(activation[0])] if isinstance(activation, tuple) else parts)
 
 
 def _arguments(node: fx.Node) -> str:

@@ -123,7 +123,8 @@ def test_one_switch_dumps_every_stage(tmp_path, monkeypatch):
 
 def test_importing_needs_no_optional_package():
     blocked = "triton", "torchvision", "transformers", "onnxruntime"
-    program = f"import sys; sys.modules.update(dict.fromkeys({blocked})); import acc, passes; from lowering import *"
+    program = f"import sys; sys.modules.update(dict.fromkeys({blocked}))\n"
+    program += "import acc, passes; from lowering import *"
     subprocess.run(
         [sys.executable, "-c", program],
         check=True,

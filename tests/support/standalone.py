@@ -5,6 +5,7 @@ import re
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -55,7 +56,7 @@ def run_with(monkeypatch, *command):
         ]
         weights = [weight.numpy().tobytes() for weight in program._weights]
         tensors = [
-            _bytes_of(x, p.order) for x, p in zip([*inputs, *outputs], sum(ports, []), strict=True)
+            _bytes_of(x, p.order) for x, p in zip([*inputs, *outputs], chain(*ports), strict=True)
         ]
         given = struct.pack("qq", len(weights), len(tensors))
         given += b"".join(struct.pack("q", len(data)) + data for data in weights + tensors)

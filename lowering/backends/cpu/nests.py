@@ -229,7 +229,8 @@ class Nest:
             return f"acc_{part.op.replace('quot', 'div')}({args[0]}, {self._size(part.value)})"
         if part.op == "scan":
             total = self._scans[part]
-            return f"({total} = {primitives.on_scalars(part.value, part.dtype).format(total, args[0])})"
+            step = primitives.on_scalars(part.value, part.dtype).format(total, args[0])
+            return f"({total} = {step})"
         return primitives.scalar_form(part).format(*args)
 
     def _by_lane(self, part: Expr, home: _Scope, name: str) -> str:

@@ -57,7 +57,7 @@ def function_of(text: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _tuned(text: str, choices: tuple[Blocks, ...]) -> Any:
-    """Triton times the choices on the first launch at each magnitude, and keeps the best on disk."""
+    """Triton times the choices on the first launch at each magnitude, and caches the best."""
     configs = [
         triton.Config({"XBLOCK": blocks.rows, "RBLOCK": blocks.columns}, num_warps=blocks.warps)
         for blocks in choices
