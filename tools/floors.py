@@ -33,7 +33,7 @@ from tools.race import WORKLOADS
 def limits(threads: int) -> tuple[float, float]:
     """(multiply-adds, bytes) a second."""
     library = toolchain.toolchain().library(Path(__file__).with_name("limits.c").read_text())
-    floats = 1 << 26
+    floats, products = 2**26, 2**32
     memory = native.allocate(4 * floats * threads).zero_().view(threads, -1)
 
     def rate(work: Callable[[int], object], count: int) -> float:
@@ -48,12 +48,10 @@ def limits(threads: int) -> tuple[float, float]:
     def read(thread: int) -> None:
         library.add_up(ctypes.c_void_p(memory[thread].data_ptr()), ctypes.c_int64(floats))
 
-    return rate(
-        lambda _: library.multiply_add(
-            ctypes.c_int64(2**32),
-        ),
-        2**32,
-    ), rate(read, 4 * floats)
+    def compute(thread: int) -> None:
+        library.multiply_add(ctypes.c_int64(products))
+
+    return rate(compute, products), rate(read, 4 * floats)
 
 
 def work_of(step: Any) -> tuple[str, int, int]:

@@ -154,8 +154,8 @@ static void run(const acc_team *team, const void *job, float *scratch) {
 
   const acc_range pixels = {0, l->batch * l->z.out_size * l->y.out_size * l->x.out_size};
   const int parts = column_parts(l, r, pixels.end, team->count), row_parts = team->count / parts;
-  const int64_t blocks =
-      acc_ceildiv(acc_ceildiv(pixels.end, row_parts), r.block);  // of each thread
+  const int64_t own_pixels = acc_ceildiv(pixels.end, row_parts);
+  const int64_t blocks = acc_ceildiv(own_pixels, r.block);  // of each thread
   const int64_t width = l->groups * acc_round_up(l->out_channels, LANES);
   const int64_t panels = l->groups * acc_ceildiv(l->out_channels, l->panel);
   // A thread's columns hold the narrow last panels of groups in proportion, and a part of two more.

@@ -17,8 +17,8 @@
 // A row of A is `taps` runs of `depth` floats, each found through a pointer. That is how a
 // convolution reads its input in place.
 typedef struct {
-  const float *const
-      *a;  // element k of run t of row r is a[t * a_stride + r][a_offset + k * a_step]
+  // Element k of run t of row r is a[t * a_stride + r][a_offset + k * a_step].
+  const float *const *a;
   int64_t a_stride, a_offset, a_step;
   int64_t rows, taps, depth;
   const float *b;  // [taps * depth] rows of whole vectors
