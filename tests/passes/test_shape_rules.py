@@ -26,12 +26,14 @@ def varied(sample, draw):
     """Equal sizes stay equal, so that many of these calls are valid."""
     sizes = {}
     is_rigid = sample.op in (acc_ops.lstm, acc_ops.gru)  # torch crashes if their parts do not fit
+    no_zeros = sample.op is acc_ops.quantized_conv2d  # torch divides by them, and crashes
 
     def size(old):
         if is_rigid and old not in (N, 5):
             return old
         if old not in sizes:
-            sizes[old] = draw(st.integers(1, 3) if old == N else st.just(old) | st.integers(0, 11))
+            other = st.integers(int(no_zeros), 11)
+            sizes[old] = draw(st.integers(1, 3) if old == N else st.just(old) | other)
         return sizes[old]
 
     def leaf(value):
@@ -39,7 +41,8 @@ def varied(sample, draw):
             resized = dataclasses.replace(value, shape=tuple(map(size, value.shape)))
             return resized.draw(0, torch.Generator().manual_seed(0), special=False)
         if type(value) is int and not is_rigid and draw(st.integers(0, 5)) == 5:
-            return value + draw(st.sampled_from([-2, -1, 1, 2]))
+            nearby = [value + step for step in (-2, -1, 1, 2)]
+            return draw(st.sampled_from([n for n in nearby if n or not no_zeros]))
         return size(N) if isinstance(value, str) and value == N else value
 
     return dict(fx.node.map_aggregate(sample.kwargs, leaf))
