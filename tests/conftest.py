@@ -1,5 +1,8 @@
 import os
 
+# Parallel test processes share the cores, so their idle threads should sleep and not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 

@@ -147,7 +147,7 @@ class Snapshot:
             bound = {name: getattr(value, name, None) for name in ("__self__", "args", "keywords")}
             self._enqueue(bound, (*path, _ATTRIBUTES), depth, in_leaf)
         elif _may_hold_model_state(type(value)):
-            self._visit_class(type(value), in_leaf)
+            self._visit(type(value), path, 0, in_leaf)
             holder = getattr(value, "__dict__", value)
             self._copy(holder, (*path, _ATTRIBUTES), depth, in_leaf)
 
@@ -160,7 +160,6 @@ class Snapshot:
         self._visit(type(module), path, 0, in_leaf)
 
     def _visit_class(self, cls: type, in_leaf: bool) -> None:
-        self.objects[id(cls)] = cls
         entries = ("forward", "__call__") if issubclass(cls, nn.Module) else tuple(vars(cls))
         if not _may_hold_model_state(cls):
             return
@@ -171,7 +170,7 @@ class Snapshot:
             if _is_model_code(method.__module__)
         )
         own = [method for method in methods if reach.is_users(method.__code__)]
-        if own and not any(holder is cls for holder, *_ in self._copies):
+        if own:
             self._copy(cls, (cls.__name__, _ATTRIBUTES), 0, in_leaf)
         for function in own:
             self._visit_function(function, in_leaf)

@@ -75,6 +75,9 @@ class Sample:
         """A function of the inputs that makes this call."""
         generator = torch.Generator().manual_seed(9)
         weights = [drawn.draw(0, generator, False) for drawn in self._drawn(weights=True)]
+        # A trace watches all that `call` can reach, and `self` would reach the whole registry.
+        op, template = self.op, self.kwargs
+        is_view = bool(OPS[op].traits & (Trait.VIEW | Trait.MAYBE_VIEW))
 
         def call(*inputs: Tensor) -> Any:
             supply = {False: iter(inputs), True: iter(weights)}
@@ -84,10 +87,10 @@ class Sample:
                     return next(supply[x.is_weight])
                 return inputs[0].shape[0] if x == N else x
 
-            kwargs: Any = fx.node.map_aggregate(self.kwargs, supplied)
-            result = self.op(**kwargs)
+            kwargs: Any = fx.node.map_aggregate(template, supplied)
+            result = op(**kwargs)
             # No backend is asked for a view of an input that goes straight to the caller.
-            if OPS[self.op].traits & (Trait.VIEW | Trait.MAYBE_VIEW):
+            if is_view:
                 return result.clone() if isinstance(result, Tensor) else [x.clone() for x in result]
             return result
 

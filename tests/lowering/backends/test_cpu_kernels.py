@@ -10,7 +10,7 @@ from lowering import assert_agrees, lower, profile
 from tests.support import standalone
 from tests.support.odd_layers import OddLayers
 
-SANITIZERS = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 TOLERANCE = 3e-5
 
 

@@ -97,9 +97,12 @@ def test_processes_share_a_cache_and_repair_it(cache):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_next_build_is_sound_after_one_is_cut_short(ending, cache, tmp_path):
     started = tmp_path / "started"
-    slow = compiler(tmp_path, f'test -e "{started}" || {{ touch "{started}"; sleep 60; }}')
+    slow = compiler(tmp_path, f'test -e "{started}" || {{ : > "{started}"; exec sleep 60; }}')
     command, env = [sys.executable, "-c", PROGRAM], os.environ | {"CC": slow}
+    # A background job ignores Ctrl-C, and its children would inherit that.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(command, env=env, start_new_session=True, stderr=subprocess.DEVNULL)
+    signal.signal(signal.SIGINT, before)
     while not started.exists() and process.poll() is None:
         time.sleep(0.05)
     os.killpg(process.pid, ending)
