@@ -10,7 +10,6 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering.kit import argument_in
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.builder import LoopBuilder
@@ -159,7 +158,11 @@ def _norm(b: LoopBuilder, *, input: Array, ord: float | None, dim: Any, **_: Any
     return reduced(input, dim, b.result.shape, b.result.dtype, norm)
 
 
-@lowers(ops.max_dim_reduce, ops.min_dim_reduce, ops.topk, requires=[argument_in("first", True)])
+def _needs_no_sort(node: fx.Node) -> str | None:
+    return None if node.kwargs.get("first", True) else "it needs a sort, which has no kernel"
+
+
+@lowers(ops.max_dim_reduce, ops.min_dim_reduce, ops.topk, requires=[_needs_no_sort])
 def _extreme(
     b: LoopBuilder, *, input: Array, dim: int, largest: bool | None = None, **_: Any
 ) -> tuple[Array, Array]:
