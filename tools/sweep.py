@@ -46,6 +46,8 @@ def torchvision_models() -> Iterator[Entry]:
         if "weights_backbone" in inspect.signature(builder).parameters:
             options["weights_backbone"] = None
         if family == "detection":
+            # Untrained, a detector would find no boxes, and empty results are all equal.
+            options["box_score_thresh" if "rcnn" in name else "score_thresh"] = 0.0
             sizes = {} if name.startswith("ssd") else {"min_size": 128, "max_size": 160}
             return builder(**options, **sizes), lambda: (([torch.rand(3, 128, 160)],), {})
         if family == "quantization":
