@@ -6,8 +6,8 @@ import math
 import os
 from dataclasses import dataclass
 
-# Estimates, in multiply-adds at the peak. Two Zen 5 cores do 5.5 for each byte that they read.
-_WEIGHT_READ = 20  # reading one weight from main memory
+# Estimates, in multiply-adds at the peak.
+_WEIGHT_READ = 14  # reading one weight from main memory: 8 on one Zen 4 core, 22 on two of Zen 5
 _TRANSFORM = 24  # transforming one channel of one point of a tile, on the way in or out
 
 

@@ -84,7 +84,8 @@ def _convolution(
     fields |= {"batch": batch, "groups": groups, "channels": channels}
     fields |= {"out_channels": out_channels // groups}
     name, packed = _algorithm(b, weight, fields)
-    clamp, rest = _split(activation)
+    late_residual = residual if name == "depthwise" else None  # it joins the epilogue
+    clamp, rest = (NO_CLAMP, activation) if late_residual else _split(activation)
     result = b.layer(
         name,
         fields,
@@ -92,10 +93,11 @@ def _convolution(
         packed,
         (batch, *places, out_channels),
         bias=bias,
-        residual=residual and _batched(residual, weight),
+        residual=_batched(residual, weight) if residual and not late_residual else None,
         clamp=clamp,
     )
-    return activated(views.reshaped(views.moved(result, -1, 1), b.result.shape), rest)
+    result = views.reshaped(views.moved(result, -1, 1), b.result.shape)
+    return activated(products.summed(result, late_residual), rest)
 
 
 def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, Array]:

@@ -34,10 +34,10 @@ FLAGS = (
 # Generated arithmetic rounds and wraps as eager's does, one op at a time.
 LOOP_FLAGS = ("-ffp-contract=off", "-fwrapv")
 STEP_FLAGS = ("-O0",)  # the steps only fill in structs, and optimizing them takes seconds
+_IS_ARM = platform.machine() in ("arm64", "aarch64")
 INSTRUCTION_SETS = {
-    "native": ("-mcpu=native",)
-    if platform.machine() in ("arm64", "aarch64")
-    else ("-march=native",),
+    # Tuned for Zen, gcc keeps integers in the vector registers that the kernels need.
+    "native": ("-mcpu=native",) if _IS_ARM else ("-march=native", "-mtune=generic"),
     "avx512": ("-mavx512f", "-mfma"),
     "avx2": ("-mavx2", "-mfma"),
     "neon": (),

@@ -8,25 +8,28 @@
 #define STRIP 7  // with seven weights and an input, this fills sixteen registers
 #define MAX_WIDTH 7
 
+// A strip does so little for each vector of channels that all else is worked out beforehand.
 typedef struct {
-  const float *image;
-  int64_t top, left;  // the input cell under the first tap of the first output
-  acc_range taps;     // the rows of the kernel that are inside the image
-  int64_t pixel;      // of the first output
-  acc_range kept;     // the outputs to store
+  acc_axis x;
+  int64_t group;
+  int64_t left, rows;  // the cell under the first tap, and the kernel's rows that are in the image
+  const float *line, *weights, *bias;           // `line` and `weights` are for the first such row
+  int64_t cell_step, line_step, kernel_floats;  // the last is for one vector and one distance
+  float *output;
+  int64_t output_step;
+  float low, high;
 } strip;
 
 // Only the first and the last `width / 2` cells may be padding.
-INLINE void add_row(const acc_layer_job *l, const strip *s, const int width, const int stride,
-                    const float *line, const float *weights, const int64_t lanes, vec sum[STRIP]) {
+INLINE void add_row(const strip *s, const int width, const int stride, const float *line,
+                    const float *weights, const int64_t lanes, vec sum[STRIP]) {
   const int length = (STRIP - 1) * stride + width;
-  const int64_t step = l->input.strides[3];
-  int64_t offset = s->left * step;
+  int64_t offset = s->left * s->cell_step;
   vec w[MAX_WIDTH];
   UNROLL for (int k = 0; k < width; k++) w[k] = vec_load(weights + k * LANES);
-  UNROLL for (int at = 0; at < length; at++, offset += step) {
+  UNROLL for (int at = 0; at < length; at++, offset += s->cell_step) {
     if (at < width / 2 && s->left + at < 0) continue;
-    if (at >= length - width / 2 && s->left + at >= l->x.size) continue;
+    if (at >= length - width / 2 && s->left + at >= s->x.size) continue;
     vec x = vec_load_some(line + offset, lanes);
     KEEP_IN_A_REGISTER(x);
     UNROLL for (int i = 0; i < STRIP; i++) {
@@ -36,33 +39,32 @@ INLINE void add_row(const acc_layer_job *l, const strip *s, const int width, con
   }
 }
 
-INLINE void add_any_row(const acc_layer_job *l, const strip *s, const float *line,
-                        const float *weights, const int64_t lanes, vec sum[STRIP]) {
-  for (int64_t k = 0; k < l->x.kernel; k++) {
+INLINE void add_any_row(const strip *s, const float *line, const float *weights,
+                        const int64_t lanes, vec sum[STRIP]) {
+  for (int64_t k = 0; k < s->x.kernel; k++) {
     const vec w = vec_load(weights + k * LANES);
     UNROLL for (int i = 0; i < STRIP; i++) {
-      const int64_t cell = s->left + i * l->x.stride + k * l->x.dilation;
-      if (cell < 0 || cell >= l->x.size) continue;
-      sum[i] = vec_fma(vec_load_some(line + cell * l->input.strides[3], lanes), w, sum[i]);
+      const int64_t cell = s->left + i * s->x.stride + k * s->x.dilation;
+      if (cell < 0 || cell >= s->x.size) continue;
+      sum[i] = vec_fma(vec_load_some(line + cell * s->cell_step, lanes), w, sum[i]);
     }
   }
 }
 
-// `width` is 0 for a kernel of any width, stride, padding and dilation.
-INLINE void convolve(const acc_layer_job *l, const strip *s, const int width, const int stride,
+// `width` is 0 for a kernel of any width, stride, padding and dilation, over any number of outputs.
+INLINE void convolve(const strip *s, const int width, const int stride, const int64_t group,
                      int64_t c, const int64_t lanes) {
-  const int64_t group = l->channels, row_floats = (width ?: l->x.kernel) * LANES;
-  const float *weights =
-      (const float *)l->weights.data + c / LANES * group * l->y.kernel * row_floats;
-  const vec bias = l->bias.data ? vec_load_some((const float *)l->bias.data + c, lanes) : (vec){0};
+  const float *kernel = s->weights + (uint64_t)c / LANES * group * s->kernel_floats;
+  const vec bias = s->bias ? vec_load_some(s->bias + c, lanes) : (vec){0};
   vec sum[STRIP];
   UNROLL for (int i = 0; i < STRIP; i++) sum[i] = bias;
 
-  for (int distance = 0;; distance++, weights += l->y.kernel * row_floats) {
-    for (int64_t row = s->taps.begin; row < s->taps.end; row++) {
-      const float *line = s->image + (s->top + row * l->y.dilation) * l->input.strides[2] + c;
-      width ? add_row(l, s, width, stride, line, weights + row * row_floats, lanes, sum)
-            : add_any_row(l, s, line, weights + row * row_floats, lanes, sum);
+  for (int distance = 0;; distance++, kernel += s->kernel_floats) {
+    for (int64_t row = 0; row < s->rows; row++) {
+      const float *line = s->line + row * s->line_step + c,
+                  *weights = kernel + row * (width ?: s->x.kernel) * LANES;
+      width ? add_row(s, width, stride, line, weights, lanes, sum)
+            : add_any_row(s, line, weights, lanes, sum);
     }
     if (group == 1) break;
     const int next = (distance + 1) & (group - 1);
@@ -70,31 +72,33 @@ INLINE void convolve(const acc_layer_job *l, const strip *s, const int width, co
     if (next == 0) break;
   }
 
-  const vec low = vec_splat(l->low), high = vec_splat(l->high);
-  const acc_range kept = s->kept;
-  const int is_whole = acc_length(kept) == STRIP;
-  if (l->residual.data) {
-    UNROLL for (int i = 0; i < STRIP; i++) {
-      if (i >= kept.begin && i < kept.end)
-        sum[i] += vec_load_some(acc_row(&l->residual, s->pixel + i) + c, lanes);
-    }
-  }
-  const int64_t step = l->output.strides[0];
-  float *out = acc_row(&l->output, s->pixel) + c;
-  UNROLL for (int i = 0; i < STRIP; i++) {
-    if (is_whole || (i >= kept.begin && i < kept.end))
-      vec_store_some(out + i * step, vec_clamp(sum[i], low, high), lanes);
+  const vec low = vec_splat(s->low), high = vec_splat(s->high);
+  float *output = s->output + c;
+  UNROLL for (int i = 0; i < STRIP; i++, output += s->output_step) {
+    if (width || i < s->x.out_size) vec_store_some(output, vec_clamp(sum[i], low, high), lanes);
   }
 }
 
-typedef void strip_function(const acc_layer_job *, const strip *, acc_range);
+// Along a line of outputs. The last strip overlaps the one before.
+INLINE void slide(strip s, const int width, const int stride, acc_range channels) {
+  float *const first = s.output;
+  for (int64_t done = 0; done < s.x.out_size; done += STRIP) {
+    const int64_t x = acc_max(acc_min(done, s.x.out_size - STRIP), 0);
+    s.left = x * s.x.stride - s.x.padding, s.output = first + x * s.output_step;
+    int64_t c = channels.begin;
+    if (s.group == 1) {
+      for (; c + LANES <= channels.end; c += LANES) convolve(&s, width, stride, 1, c, LANES);
+    }
+    for (; c + LANES <= channels.end; c += LANES) convolve(&s, width, stride, s.group, c, LANES);
+    if (c < channels.end) convolve(&s, width, stride, s.group, c, channels.end - c);
+  }
+}
 
-#define DEFINE(width, stride)                                                              \
-  static void strip_##width##_by_##stride(const acc_layer_job *l, const strip *s,          \
-                                          acc_range channels) {                            \
-    int64_t c = channels.begin;                                                            \
-    for (; c + LANES <= channels.end; c += LANES) convolve(l, s, width, stride, c, LANES); \
-    if (c < channels.end) convolve(l, s, width, stride, c, channels.end - c);              \
+typedef void strip_function(const strip *, acc_range);
+
+#define DEFINE(width, stride)                                                   \
+  static void strip_##width##_by_##stride(const strip *s, acc_range channels) { \
+    slide(*s, width, stride, channels);                                         \
   }
 #define ENTRY(width, stride) [width][stride] = strip_##width##_by_##stride,
 #define SHAPES(X) X(0, 0) X(3, 1) X(3, 2) X(5, 1) X(5, 2) X(7, 1) X(7, 2)
@@ -108,19 +112,30 @@ static strip_function *function_for(const acc_axis *x) {
 }
 
 static void convolve_line(const acc_layer_job *l, int64_t line, acc_range channels) {
-  strip_function *const function = function_for(&l->x);
-  const int64_t top = line % l->y.out_size * l->y.stride - l->y.padding, width = l->x.out_size;
-  strip s = {acc_row(&l->input, line / l->y.out_size), top, .taps = {0, l->y.kernel}};
-  while (top + s.taps.begin * l->y.dilation < 0) s.taps.begin++;
-  while (top + (s.taps.end - 1) * l->y.dilation >= l->y.size) s.taps.end--;
-  for (int64_t done = 0; done < width; done += STRIP) {
-    const int64_t x = acc_max(acc_min(done, width - STRIP), 0);  // the last overlaps the one before
-    s.left = x * l->x.stride - l->x.padding;
-    s.pixel = line * width + x;
-    s.kept = (acc_range){done - x, acc_min(STRIP, width)};
-    function(l, &s, channels);
-    acc_finish(&l->epilogue, (acc_range){s.pixel + s.kept.begin, s.pixel + s.kept.end}, channels);
-  }
+  const acc_axis *y = &l->y;
+  const int64_t top = line % y->out_size * y->stride - y->padding, width = l->x.out_size;
+  acc_range taps = {0, y->kernel};
+  while (top + taps.begin * y->dilation < 0) taps.begin++;
+  while (top + (taps.end - 1) * y->dilation >= y->size) taps.end--;
+  const int64_t *strides = l->input.strides;
+  const strip s = {
+      .x = l->x,
+      .group = l->channels,
+      .rows = acc_length(taps),
+      .line =
+          acc_row(&l->input, line / y->out_size) + (top + taps.begin * y->dilation) * strides[2],
+      .weights = (const float *)l->weights.data + taps.begin * l->x.kernel * LANES,
+      .bias = l->bias.data,
+      .cell_step = strides[3],
+      .line_step = y->dilation * strides[2],
+      .kernel_floats = y->kernel * l->x.kernel * LANES,
+      .output = acc_row(&l->output, line * width),
+      .output_step = l->output.strides[0],
+      .low = l->low,
+      .high = l->high,
+  };
+  function_for (&l->x)(&s, channels);
+  acc_finish(&l->epilogue, (acc_range){line * width, (line + 1) * width}, channels);
 }
 
 static void run(const acc_team *team, const void *job, float *scratch) {

@@ -6,7 +6,8 @@
 
 // On Zen 5, from 16 to 48 thousand is within 2%, and 8 thousand costs BERT 5%.
 #define SLICE_FLOATS (32 * 1024)
-#define MAX_ROWS 8  // each takes a general register
+#define JUST_AHEAD 2048  // bytes
+#define MAX_ROWS 8       // each takes a general register
 
 // The sums take three quarters of the vector registers.
 static inline int64_t most_rows(int64_t vectors) { return vectors == TILE_VECTORS ? 6 : MAX_ROWS; }
@@ -100,7 +101,9 @@ static void multiply_slice(const acc_product *p) {
   const uint32_t height = (uint32_t)p->rows / count,
                  taller = (p->rows - height * count) * (height + 1);
   prefetcher ahead = {(const char *)p->b};
-  if (p->is_cold) {
+  if (p->is_cold && count == 1) {  // there is no arithmetic to hide a whole slice behind
+    ahead = (prefetcher){ahead.next + JUST_AHEAD, p->b_stride * sizeof(float)};
+  } else if (p->is_cold) {
     ahead.next = (const char *)(p->b + p->taps * p->depth * p->b_stride);
     ahead.step = acc_min(acc_ceildiv(p->b_stride * sizeof(float), count), LINE * sizeof(float));
   }

@@ -56,7 +56,8 @@ typedef struct {
 // acc_winograd   weights [panel][(tile + 2)^2][channel][column of the panel], for one group, a 3x3
 //                kernel, no stride or dilation, and whole vectors of channels on both sides
 // acc_depthwise  weights [vector][j][y][x][lane], where input channel c adds to output c ^ j.
-//                A group has as many outputs as inputs: a power of two, and less than a vector
+//                A group has as many outputs as inputs: a power of two, and less than a vector.
+//                It takes no residual
 extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise;
 typedef struct {
   acc_view input;             // [batch][z][y][x][channel]
