@@ -6,6 +6,9 @@
 
 #define BLOCK_ROWS 240       // on Zen 5, ResNet-50 and BERT are within 2% from 48 up
 #define TABLE_ENTRIES 16384  // the most pointers for a block, unless one pixel needs more
+// Layers that all split their pixels leave each activation in one core's cache. Fetching one from
+// another core costs about this many weights, which are prefetched.
+#define FOREIGN_COST 8
 
 // A pixel's input as runs of adjacent floats. Where the pixels under one row of the kernel are
 // adjacent, and none is padding, they make a single run.
@@ -89,7 +92,10 @@ static int column_parts(const acc_layer_job *l, runs r, int64_t pixels, int thre
     const float weights = (float)l->groups * l->out_channels * r.taps * r.depth / parts;
     const float inputs =
         (float)acc_ceildiv(pixels, threads / parts) * r.depth * acc_ceildiv(l->groups, parts);
-    if (weights + inputs < least) least = weights + inputs, best = parts;
+    const float foreign =
+        (float)pixels / threads * l->groups * (l->channels + l->out_channels) * (parts - 1) / parts;
+    const float cost = weights + inputs + FOREIGN_COST * foreign;
+    if (cost < least) least = cost, best = parts;
   }
   return best;
 }

@@ -7,6 +7,7 @@
 
 #define STRIP 7  // with seven weights and an input, this fills sixteen registers
 #define MAX_WIDTH 7
+#define MANY_CHANNELS 30  // for each pixel: about where acc_conv begins to split its columns
 
 // A strip does so little for each vector of channels that all else is worked out beforehand.
 typedef struct {
@@ -142,7 +143,7 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   const acc_layer_job *l = job;
   const int64_t lines = l->batch * l->y.out_size, channels = l->groups * l->channels;
   // Few pixels of many channels are split as the layer before is likely to have split them.
-  if (lines < team->count || lines * l->x.out_size < channels) {
+  if (lines < team->count || channels > MANY_CHANNELS * lines * l->x.out_size) {
     const acc_range mine = acc_share_in(team, channels, LANES);
     for (int64_t line = 0; line < lines; line++) convolve_line(l, line, mine);
     return;
