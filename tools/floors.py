@@ -3,14 +3,14 @@
     python -m tools.floors [--each] [--threads N] WORKLOAD...
 
 A kernel's floor is the larger of its multiply-adds over the processor's peak and its weights over
-the bandwidth of main memory. Both limits are measured in the same run. Winograd's kernel is held
-to the multiply-adds that it really does.
+the bandwidth of main memory. Both limits are measured in the same run. Every time is the best of
+many, since a slow spell of the machine would lower the limits and flatter the kernels. Winograd's
+kernel is held to the multiply-adds that it really does.
 """
 
 import argparse
 import ctypes
 import math
-import statistics
 import time
 import warnings
 from collections import defaultdict
@@ -39,11 +39,11 @@ def limits(threads: int) -> tuple[float, float]:
     def rate(work: Callable[[int], object], count: int) -> float:
         times = []
         with ThreadPoolExecutor(threads) as pool:
-            for _ in range(7):
+            for _ in range(50):
                 start = time.perf_counter()
                 list(pool.map(work, range(threads)))
                 times.append(time.perf_counter() - start)
-        return threads * count / statistics.median(times)
+        return threads * count / min(times)
 
     def read(thread: int) -> None:
         library.add_up(ctypes.c_void_p(memory[thread].data_ptr()), ctypes.c_int64(floats))
@@ -90,9 +90,7 @@ def report(name: str, peak: float, bandwidth: float, each: bool) -> None:
     for step, *samples in zip(builder.steps, *runs, strict=True):
         text, products, weights = work_of(step)
         floor = max(products / peak, weights / bandwidth)
-        groups[samples[0].name, text * each].append(
-            (statistics.median(s.seconds for s in samples), floor)
-        )
+        groups[samples[0].name, text * each].append((min(s.seconds for s in samples), floor))
     groups[name, ""] = [pair for pairs in groups.values() for pair in pairs]
     rows = []
     for key, pairs in groups.items():
