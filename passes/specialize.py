@@ -6,8 +6,9 @@ computed from the inputs' sizes alone, and guards refuse any call for which that
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import math
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -85,19 +86,17 @@ def _define_symbols(module: Any, env: ShapeEnv, inputs: dict[fx.Node, Shape]) ->
                     _guard_dim(module, node, dim, size, at)
                 if first:
                     low, high = env.ranges[symbol]
-                    what = f"{symbol} being from {low} to {high}"
-                    guard(module, Condition("ge", symbol, low), at, what)
-                    if not math.isinf(high):
-                        guard(module, Condition("le", symbol, high), at, what)
+                    with _hoisting(module, at):
+                        ops.guard_size(
+                            size=symbol, low=low, high=high, what=symbol.name, at=str(at)
+                        )
 
 
 def _guard_dim(module: Any, node: fx.Node, dim: int, size: Any, at: Source) -> None:
-    with building(module, after_inputs(module.graph), like=node) as builder:
+    with _hoisting(module, at):
         actual = ops.getitem(input=ops.size(input=node), idx=dim)
-        what = f"dim {dim} of {node.name} being {size}"
-        ops.guard(value=actual, expected=builder.size(size), what=what, at=str(at))
-        for added in builder.added:
-            added.meta["hoisted"] = True
+        what = f"dim {dim} of {node.name}, declared as {size},"
+        ops.guard_size(size=actual, low=size, high=size, what=what, at=str(at))
 
 
 def guard(module: Any, condition: Condition, source: Source | None, what: str) -> None:
@@ -107,12 +106,19 @@ def guard(module: Any, condition: Condition, source: Source | None, what: str) -
         return  # PyTorch runs the ops that have such sizes, and checks them itself
     at = source or module.convention.defined_at
     _refuse_if_pinned(env, condition, at)
+    with _hoisting(module, at):
+        holds = ops.scalar(op=condition.op, operands=(condition.left, condition.right))
+        ops.guard(value=holds, expected=True, what=what, at=str(at))
+
+
+@contextlib.contextmanager
+def _hoisting(module: Any, at: Source) -> Iterator[None]:
+    """Add nodes at the top of the graph, after those that were hoisted before."""
     first = after_inputs(module.graph)
     while "hoisted" in first.meta:
         first = first.next
     with building(module, first) as builder:
-        holds = ops.scalar(op=condition.op, operands=(condition.left, condition.right))
-        ops.guard(value=holds, expected=True, what=what, at=str(at))
+        yield
     for node in builder.added:
         node.meta["hoisted"] = True
         metadata.set_source(node, at)

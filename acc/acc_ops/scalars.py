@@ -149,6 +149,18 @@ def guard(*, value: Any, expected: Any, what: str, at: str) -> None:
         )
 
 
+@acc_op(traits=Trait.RAISES)
+def guard_size(*, size: int, low: int, high: float, what: str, at: str) -> None:
+    """Fail unless an input's size is as the user declared it."""
+    if not low <= size <= high:
+        span = f"at least {low}" if math.isinf(high) else f"from {low} to {high}"
+        raise GuardError(
+            f"{what} is {size}, and must be {low if low == high else span}",
+            at,
+            "pass inputs that fit dynamic_shapes, or lower again with other Dims",
+        )
+
+
 @maps("torch._assert")
 def _assert(condition: Any, message: str) -> None:
     if not condition:

@@ -95,8 +95,8 @@ def test_inputs_may_have_any_strides(model, fast):
             r"(?s)argument input .* shape \[any, 3, 12, 12\].*dynamic_shapes",
         ),
         (torch.randn(3, 12, 12), "argument input was traced with rank 4"),
-        (torch.randn(9, 3, 12, 12), "batch being from 1 to 8"),
-        (torch.randn(0, 3, 12, 12), "batch being from 1 to 8"),
+        (torch.randn(9, 3, 12, 12), "(?s)batch is 9, and must be from 1 to 8.*other Dims"),
+        (torch.randn(0, 3, 12, 12), "batch is 0, and must be from 1 to 8"),
         (image().double(), "argument input was traced with dtype torch.float32"),
         (image().to("meta"), "argument input was traced with device cpu"),
         (image().numpy(), "argument input was traced with type Tensor"),
@@ -105,6 +105,25 @@ def test_inputs_may_have_any_strides(model, fast):
 def test_a_wrong_input_is_refused(fast, given, message):
     with pytest.raises(GuardError, match=message):
         fast(given)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ((6, 4), "dim 0 of y, declared as half, is 4, and must be 3"),
+        ((7, 3), r"dim 0 of x, declared as 2\*half, is 7, and must be 6"),
+        ((2, 1), "half is 1, and must be at least 2"),
+    ],
+)
+def test_sizes_that_were_declared_together_must_fit_together(sizes, message):
+    def model(x, y):
+        return x.sum() * y
+
+    half = torch.export.Dim("half", min=2)
+    fast = lower(model, [torch.ones(8), torch.ones(4)], dynamic_shapes=[{0: 2 * half}, {0: half}])
+    assert_agrees(model, fast, [(torch.randn(6), torch.randn(3))])
+    with pytest.raises(GuardError, match=message):
+        fast(*map(torch.ones, sizes))
 
 
 def test_a_backward_pass_is_an_error(fast):

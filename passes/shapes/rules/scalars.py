@@ -81,7 +81,7 @@ def _not_a_shape(env: ShapeEnv, **_: Any) -> Any:
     raise UnknownError
 
 
-@rule("guard guard_disjoint")
+@rule("guard guard_size guard_disjoint")
 def _guard(env: ShapeEnv, **_: Any) -> None:
     return None
 
