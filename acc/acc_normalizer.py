@@ -17,11 +17,11 @@ from typing import Any
 from torch import Tensor
 
 from acc import acc_ops as _built_in_ops  # noqa: F401  (fills the table)
-from acc.capture import spellings
-from acc.capture.extensions import MAPPINGS, Mapping
+from acc.capture.record import spellings
+from acc.capture.record.extensions import MAPPINGS, Mapping
 from acc.errors import UsageError
-from acc.registry import OPS, Function, Trait, acc_op
-from acc.source import Source
+from acc.ir.registry import OPS, Function, Trait, acc_op
+from acc.ir.source import Source
 
 __all__ = ["register_acc_op", "register_acc_op_mapping", "register_custom_acc_mapper_fn"]
 

@@ -7,10 +7,13 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from acc import arguments, structure
-from acc.capture import checks, extensions, session, spellings
-from acc.capture.recorder import Options
+from acc import arguments
+from acc.capture import session
+from acc.capture.options import Options
+from acc.capture.python import checks
+from acc.capture.record import extensions, spellings
 from acc.errors import AccError
+from acc.ir import facts, structure
 from acc.traced import TracedModule
 
 __all__ = ["trace"]
@@ -70,7 +73,7 @@ def trace(
     )
     traced, _ = record(*arguments.prepare(mod, sample_inputs, sample_kwargs), options)
     removed = {"assert": remove_assertions, "raise": remove_exceptions}
-    if any("check" in node.meta for node in traced.graph.nodes):
+    if any(node in facts.check for node in traced.graph.nodes):
         checks.remove_checks(traced, [kind for kind, wanted in removed.items() if wanted])
         traced.recompile()
     return traced
@@ -85,7 +88,7 @@ def record(
     except (TypeError, AttributeError) as error:
         if isinstance(error, AccError) or structure.tensors_in((args, kwargs)):
             raise
-        raise arguments.refusal(
+        raise arguments.usage_error(
             f"the sample has no tensor, and the model fails on it: {error}",
             "pass tensors, not their shapes; torch.from_numpy converts an array",
         ) from error

@@ -8,7 +8,8 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc.errors import UsageError
-from acc.registry import OPS
+from acc.ir import facts
+from acc.ir.registry import OPS
 
 __all__ = ["build_raw_tensor_meta", "get_tensor_meta", "is_acc_op"]
 
@@ -28,9 +29,9 @@ def build_raw_tensor_meta(
 
 def get_tensor_meta(node: fx.Node) -> Any:
     """The `TensorMetadata` of a node's tensor, or a container of them."""
-    if "tensor_meta" not in node.meta:
-        raise UsageError(f"node {node.name} yields no tensor", node.meta.get("source"))
-    return node.meta["tensor_meta"]
+    if node not in facts.tensor_meta:
+        raise UsageError(f"node {node.name} yields no tensor", facts.source.get(node))
+    return facts.tensor_meta[node]
 
 
 def is_acc_op(node_or_target: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc import metadata, structure
+from acc.ir import metadata, structure
 
 # The largest error allowed, as a share of the largest finite value in the tensor. Eager float32
 # is itself up to 1e-4 from float64 on deep networks.
@@ -94,7 +94,7 @@ def findings(
 
 def quantization_step(graph: fx.Graph) -> float:
     """The coarsest step in a graph. A value on the edge of two steps may round to either."""
-    metas = (node.meta["tensor_meta"] for node in graph.nodes if metadata.is_tensor(node))
+    metas = (metadata.of_tensor(node) for node in graph.nodes if metadata.is_tensor(node))
     scales = [meta.qparams["scale"] for meta in metas if meta.is_quantized]
     return max((max(scale) if isinstance(scale, list) else scale for scale in scales), default=0.0)
 

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from acc.errors import UsageError
-from acc.source import Source
+from acc.ir.source import Source
 from acc.torch_private import uncompiled
 
 
-def refusal(what: str, hint: str) -> UsageError:
+def usage_error(what: str, hint: str) -> UsageError:
     return UsageError(what, Source.of_caller(), hint)
 
 
 def listed(name: str, given: Any, what: str, fits: Callable[[Any], bool]) -> tuple[Any, ...]:
     """The items of an argument that must be None, or a list of `what`."""
     if isinstance(given, str | type | nn.Module) or not isinstance(given, Iterable | None):
-        raise refusal(f"{name} is {given!r}, not a list", f"pass a list of {what}")
+        raise usage_error(f"{name} is {given!r}, not a list", f"pass a list of {what}")
     items = () if given is None else tuple(given)
     for item in items:
         if not fits(item):
-            raise refusal(f"{name} has {item!r}", f"pass a list of {what}")
+            raise usage_error(f"{name} has {item!r}", f"pass a list of {what}")
     return items
 
 
@@ -39,16 +39,16 @@ def prepare(
     """Check a model and its sample, and put the model in eval mode."""
     _check_kind(model)
     if not isinstance(sample_inputs, Tensor | list | tuple):
-        raise refusal(
+        raise usage_error(
             f"sample_inputs is a {type(sample_inputs).__name__}",
             "pass a list of positional arguments; keyword arguments go in sample_kwargs",
         )
     if not isinstance(sample_kwargs, Mapping | None):
-        raise refusal(f"sample_kwargs is a {type(sample_kwargs).__name__}", "pass a dict")
+        raise usage_error(f"sample_kwargs is a {type(sample_kwargs).__name__}", "pass a dict")
     model = uncompiled(model)
     if isinstance(module := getattr(model, "__self__", model), nn.Module):
         if any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers()))):
-            raise refusal("the model has lazy layers with no weights yet", "call it once first")
+            raise usage_error("the model has lazy layers with no weights yet", "call it once first")
         if module.training and "eval" not in vars(module):  # an exported module forbids it
             warnings.warn("acc compiles inference: putting the model in eval mode", stacklevel=3)
             module.eval()
@@ -58,13 +58,13 @@ def prepare(
 
 def _check_kind(model: Any) -> None:
     if isinstance(model, type):
-        raise refusal(f"the model is a class, {model.__name__}", "pass an instance of it")
+        raise usage_error(f"the model is a class, {model.__name__}", "pass an instance of it")
     if isinstance(model, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        raise refusal(
+        raise usage_error(
             "the model is TorchScript, which has no Python to trace",
             "pass the original module, from before torch.jit.script or torch.jit.trace",
         )
     if isinstance(model, torch.export.ExportedProgram):
-        raise refusal("the model is an ExportedProgram", "pass its .module()")
+        raise usage_error("the model is an ExportedProgram", "pass its .module()")
     if not callable(model):
-        raise refusal(f"the model is a {type(model).__name__}", "pass a module or a function")
+        raise usage_error(f"the model is a {type(model).__name__}", "pass a module or a function")

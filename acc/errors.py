@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from acc.source import Source
+from acc.ir.source import Source
 
 __all__ = [
     "AccError",

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from acc.capture import spellings
-from acc.registry import Function
+from acc.capture.record import spellings
+from acc.ir.registry import Function
 
 _IMPLS: dict[Any, Callable[..., Any]] = {}
 

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from acc import codec, metadata, structure
-from acc.capture import attributes, autocast
-from acc.capture.convention import Convention, Signature
-from acc.capture.replay import replay
+from acc.calls import autocast
+from acc.calls.convention import Convention, Signature
+from acc.capture.record import attributes
+from acc.capture.record.replay import replay
 from acc.errors import UsageError
-from acc.registry import active
+from acc.ir import codec, metadata, structure
+from acc.ir.registry import active
 from acc.torch_private import own_tensors
 
 _MODULE_STATE = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
@@ -114,8 +115,8 @@ class TracedModule(fx.GraphModule):
         for node in self.graph.nodes:
             if isinstance(device := node.kwargs.get("device"), torch.device):
                 node.update_kwarg("device", devices.get(device, device))
-            if metadata.is_tensor(node) and (meta := node.meta["tensor_meta"]).dtype in dtypes:
-                node.meta["tensor_meta"] = meta._replace(dtype=dtypes[meta.dtype])
+            if metadata.is_tensor(node) and (meta := metadata.of_tensor(node)).dtype in dtypes:
+                metadata.set_described(node, meta._replace(dtype=dtypes[meta.dtype]))
         self.convention = convention
         self.recompile()
         return super()._apply(fn, recurse)

@@ -15,18 +15,10 @@ if TYPE_CHECKING:
     from lowering.debug.minimizer import minimize
     from lowering.debug.page import write_report
     from lowering.debug.profiler import profile
-    from lowering.kit import (
-        Backend,
-        Builder,
-        KernelTime,
-        Partition,
-        argument_in,
-        dtype_in,
-        is_weight,
-        rank_in,
-    )
-    from lowering.runtime import LoweredModule
-    from lowering.weights import Weight, Weights
+    from lowering.kit.backend import Backend, Builder, KernelTime, Partition
+    from lowering.kit.checks import argument_in, dtype_in, is_weight, rank_in
+    from lowering.kit.weights import Weight, Weights
+    from lowering.runtime.module import LoweredModule
 
 __all__ = [
     "Backend",
@@ -57,9 +49,10 @@ _HOMES = {
     "debug.minimizer": "minimize",
     "debug.page": "write_report",
     "debug.profiler": "profile",
-    "kit": "Backend Builder KernelTime Partition argument_in dtype_in is_weight rank_in",
-    "runtime": "LoweredModule",
-    "weights": "Weight Weights",
+    "kit.backend": "Backend Builder KernelTime Partition",
+    "kit.checks": "argument_in dtype_in is_weight rank_in",
+    "kit.weights": "Weight Weights",
+    "runtime.module": "LoweredModule",
 }
 
 if not TYPE_CHECKING:  # or a type checker would accept any name

@@ -11,19 +11,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from acc import acc_tracer, arguments, structure
-from acc.arguments import refusal
-from acc.capture.recorder import Options
-from acc.registry import OPS
-from lowering import verify as verification
+from acc import acc_tracer, arguments
+from acc.arguments import usage_error
+from acc.capture.options import Options
+from acc.ir import structure
+from acc.ir.registry import OPS
 from lowering.artifact import archive
-from lowering.build import build, choose_backend, progress
-from lowering.kit import Backend
-from lowering.recipe import Recipe, Settings, dynamic_sizes
-from lowering.refit import state_keys
-from lowering.runtime import LoweredModule, rebuild
+from lowering.artifact.recipe import Recipe, Settings, dynamic_sizes
+from lowering.build.pipeline import build, choose_backend, progress
+from lowering.kit.backend import Backend
+from lowering.runtime import verify as verification
+from lowering.runtime.module import LoweredModule, rebuild
+from lowering.runtime.refit import state_keys
 from passes import PassManager
-from passes.cleanup import remove_exceptions
+from passes.optimize.cleanup import remove_exceptions
 
 
 @contextlib.contextmanager
@@ -75,9 +76,9 @@ def lower(
     """
     model, args, kwargs = arguments.prepare(model, sample_inputs, sample_kwargs)
     if not isinstance(min_partition_size, int):
-        raise refusal(f"min_partition_size is {min_partition_size!r}", "pass a number of ops")
+        raise usage_error(f"min_partition_size is {min_partition_size!r}", "pass a number of ops")
     if not (edit_passes is None or callable(edit_passes)):
-        raise refusal(f"edit_passes is {edit_passes!r}", "pass a function of the PassManager")
+        raise usage_error(f"edit_passes is {edit_passes!r}", "pass a function of the PassManager")
     left = arguments.listed(
         "leave_to_pytorch", leave_to_pytorch, "acc ops, such as acc_ops.relu", _is_op
     )
@@ -134,7 +135,7 @@ def _devices(model: Callable[..., Any], tensors: list[Tensor]) -> set[str]:
     """The types of the sample's devices, or of the model's if it is given no tensor."""
     weights = [*model.parameters()] if isinstance(model, nn.Module) else []
     if any(tensor.is_meta for tensor in tensors):
-        raise refusal("the sample has a meta tensor", "pass real inputs; acc.meta gives shapes")
+        raise usage_error("the sample has a meta tensor", "pass real inputs; acc.meta gives shapes")
     if weights and all(weight.is_meta for weight in weights):
-        raise refusal("the model's weights are meta tensors", "load its weights first")
+        raise usage_error("the model's weights are meta tensors", "load its weights first")
     return {tensor.device.type for tensor in tensors or weights[:1]}

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from acc.torch_private import is_module_state
 from lowering.api import lower
-from lowering.runtime import refuse_backward
+from lowering.runtime.module import refuse_backward
 
 _MAX_VARIANTS = 16
 

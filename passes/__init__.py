@@ -1,10 +1,10 @@
 """Shape inference and optimization of acc graphs."""
 
-from passes.manager import Pass, PassManager, fixed_point
+from passes.core.manager import Pass, PassManager, fixed_point
+from passes.core.rewrite import require, rewrite_pass, rule
+from passes.core.text import format_graph
 from passes.pipeline import default_pipeline
-from passes.rewrite import require, rewrite_pass, rule
 from passes.shape_prop import NodeInfo, shape_prop_pass
-from passes.text import format_graph
 
 __all__ = [
     "NodeInfo",

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from passes.cleanup import merge_common_subexpressions, remove_dead_code, remove_exceptions
-from passes.fold_weights import affine_batch_norms, fold_weights
-from passes.functionalize import functionalize
-from passes.fuse import fuse_epilogues
-from passes.manager import PassManager, fixed_point
-from passes.merge_linears import merge_linears
-from passes.recognize import recognize
-from passes.simplify import log1p, simplify
-from passes.specialize import infer_shapes_pass
+from passes.core.manager import PassManager, fixed_point
+from passes.optimize.cleanup import merge_common_subexpressions, remove_dead_code, remove_exceptions
+from passes.optimize.fold_weights import affine_batch_norms, fold_weights
+from passes.optimize.fuse import fuse_epilogues
+from passes.optimize.merge_linears import merge_linears
+from passes.optimize.recognize import recognize
+from passes.optimize.simplify import log1p, simplify
+from passes.prepare.functionalize import functionalize
+from passes.prepare.specialize import infer_shapes_pass
 
 
 def default_pipeline(*, dynamic_shapes: Any = None, keep_checks: bool = False) -> PassManager:

@@ -9,16 +9,18 @@ import torch
 from torch import Tensor, fx
 from torch.utils.flop_counter import flop_registry
 
-from acc import acc_ops, metadata, structure
-from acc.capture import spellings
-from acc.capture.backups import rng_preserved
-from acc.capture.convention import name_arguments
+from acc import acc_ops
+from acc.calls.convention import name_arguments
+from acc.capture.record import spellings
+from acc.capture.state.backups import rng_preserved
 from acc.errors import AccError, TraceError
+from acc.ir import facts, metadata, structure
+from acc.ir.registry import Trait
 from acc.meta import MetaTensorMode
-from acc.registry import Trait
 from acc.shape_impls import shape_impl
 from acc.torch_private import DispatchMode, no_torch_function
 from acc.traced import TracedModule
+from passes.core import derived
 from passes.shapes.env import Shaped
 from passes.shapes.inference import misfit
 
@@ -99,9 +101,9 @@ class _Propagation(fx.Interpreter):
         with no_torch_function():
             tensors = structure.tensors_in(result)
             moves = n.op.startswith("call_") and bool(tensors)
-            if "aliases" in n.meta or metadata.shares_memory(tensors, operands):
+            if n in facts.aliases or metadata.shares_memory(tensors, operands):
                 moves = bool(self._counter.flops or metadata.traits(n) & Trait.WRITES)
-            n.meta["info"] = NodeInfo(
+            derived.info[n] = NodeInfo(
                 tuple(map(_shaped, operands)),
                 tuple(map(_shaped, tensors)) or (result,),
                 self._counter.flops,
@@ -112,7 +114,7 @@ class _Propagation(fx.Interpreter):
 
     def _result(self, node: fx.Node, operands: list[Tensor]) -> Any:
         is_check = metadata.traits(node) & Trait.RAISES
-        if is_check and ("from_values" in node.meta or node.target is not acc_ops.guard):
+        if is_check and (node in facts.from_values or node.target is not acc_ops.guard):
             return None
         try:
             return super().run_node(node)
@@ -127,10 +129,10 @@ class _Propagation(fx.Interpreter):
 
     def _from_sample(self, node: fx.Node, error: Exception) -> Any:
         """What depends on data is taken to be as it was when the graph was traced."""
-        if "tensor_meta" not in node.meta and "value" not in node.meta:
+        if node not in facts.tensor_meta and node not in facts.value:
             raise TraceError(
                 f"{metadata.target_name(node)} cannot run on meta tensors: {error}",
-                node.meta.get("source"),
+                facts.source.get(node),
                 "give it a shape function with acc.meta.register_shape_impl",
             ) from error
         with no_torch_function():

@@ -42,7 +42,7 @@ def kernels_of(names: list[str]) -> list[Kernel]:
     from lowering import lower
     from lowering.backends.cuda import kernels, launch
     from lowering.backends.cuda.program import Generated
-    from lowering.runtime import parts_of
+    from lowering.runtime.module import parts_of
     from tests.support import zoo
 
     short = {

@@ -22,11 +22,12 @@ from typing import Any
 import torch
 
 from lowering import lower
-from lowering.backends.cpu import native, toolchain
+from lowering.backends.cpu import toolchain
+from lowering.backends.cpu.runtime import native
 from lowering.debug.text import table
+from lowering.kit.weights import Weights
 from lowering.loops.schedule import Launch
-from lowering.runtime import parts_of
-from lowering.weights import Weights
+from lowering.runtime.module import parts_of
 from tools.race import WORKLOADS
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from acc import acc_ops
-from lowering.discovery import find_backend
+from lowering.kit.discovery import find_backend
 from lowering.testing.samples import samples_of
 
 PATH = Path(__file__).parents[1] / "docs" / "ops.md"

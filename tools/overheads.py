@@ -14,9 +14,9 @@ import torch
 
 from lowering import lower, profile
 from lowering.backends.cpu import toolchain
+from lowering.kit.weights import Weights
 from lowering.loops.schedule import buffers_of
-from lowering.runtime import parts_of
-from lowering.weights import Weights
+from lowering.runtime.module import parts_of
 from tools import race
 
 

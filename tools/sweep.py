@@ -21,8 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acc import acc_tracer, structure
+from acc import acc_tracer
 from acc.errors import GuardError
+from acc.ir import structure
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Built = tuple[nn.Module, Callable[[], Call]]

@@ -17,6 +17,6 @@ from acc.acc_ops.recurrent import *
 from acc.acc_ops.reductions import *
 from acc.acc_ops.scalars import *
 from acc.acc_ops.views import *
-from acc.registry import OPS as _OPS
+from acc.ir.registry import OPS as _OPS
 
 __all__ = sorted(op.name for op in _OPS.values())

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import HALF
-from acc.registry import Trait, acc_op, maps
+from acc.ir.registry import Trait, acc_op, maps
 
 
 @acc_op("relu", traits=Trait.POINTWISE)

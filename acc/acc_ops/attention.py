@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from acc.registry import acc_op, maps, maps_module
+from acc.ir.registry import acc_op, maps, maps_module
 
 
 @acc_op()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import Ints, per_axis
-from acc.registry import acc_op, maps, named
+from acc.ir.registry import acc_op, maps, named
 
 
 def _convolution(axes: int) -> Callable[..., Tensor]:

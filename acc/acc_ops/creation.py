@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from acc.acc_ops._arguments import Ints, number, placement, variadic
-from acc.registry import acc_op, maps
+from acc.ir.registry import acc_op, maps
 
 
 @acc_op()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from acc.acc_ops._arguments import Ints, placement, variadic
 from acc.errors import GuardError
-from acc.registry import Trait, acc_op, maps
+from acc.ir.registry import Trait, acc_op, maps
 
 
 @acc_op(traits=Trait.WRITES | Trait.VIEW)

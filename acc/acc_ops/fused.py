@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import Ints
-from acc.registry import acc_op, op_named
+from acc.ir.registry import acc_op, op_named
 
 Activation = tuple[str, dict[str, Any]]
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import is_basic_index, number
-from acc.registry import Trait, acc_op, maps
+from acc.ir.registry import Trait, acc_op, maps
 
 
 @acc_op(traits=Trait.MAYBE_VIEW)

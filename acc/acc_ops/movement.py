@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import Ints, axis, per_axis, variadic
-from acc.registry import acc_op, maps
+from acc.ir.registry import acc_op, maps
 
 
 @acc_op("clone")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops._arguments import HALF, Ints, axis
-from acc.registry import acc_op, maps
+from acc.ir.registry import acc_op, maps
 
 
 @acc_op()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from acc.acc_ops._arguments import HALF
-from acc.registry import Trait, acc_op, maps, named
+from acc.ir.registry import Trait, acc_op, maps, named
 
 _Op = Callable[..., Tensor]
 

@@ -15,7 +15,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc.acc_ops._arguments import Ints
 from acc.acc_utils import build_raw_tensor_meta
-from acc.registry import acc_op, maps, maps_module, named, recording
+from acc.ir.registry import acc_op, maps, maps_module, named, recording
 
 _Op = Callable[..., Tensor]
 

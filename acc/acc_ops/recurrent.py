@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acc.registry import acc_op, maps, named
+from acc.ir.registry import acc_op, maps, named
 
 
 def _recurrent(name: str) -> Callable[..., tuple[Tensor, ...]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from acc.acc_ops._arguments import Dims, number
-from acc.registry import acc_op, maps, named
+from acc.ir.registry import acc_op, maps, named
 
 _DType = torch.dtype | None
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from acc.errors import GuardError
-from acc.registry import Trait, acc_op, maps
+from acc.ir.registry import Trait, acc_op, maps
 
 _OPERATORS = (
     "add sub mul truediv floordiv mod pow neg abs lshift rshift and_ or_ xor invert "

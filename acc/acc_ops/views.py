@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from acc.acc_ops._arguments import Dims, Ints, axis, number, variadic
-from acc.registry import Trait, acc_op, maps
+from acc.ir.registry import Trait, acc_op, maps
 
 
 @acc_op(traits=Trait.MAYBE_VIEW)

@@ -11,19 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from acc import arguments, metadata, structure
-from acc.capture import autocast, patches, reach, rewriter, tracked
-from acc.capture.attributes import Attributes
-from acc.capture.backups import Backups
-from acc.capture.convention import Convention, first_places, name_arguments, signature_of
-from acc.capture.patterns import ContainerPattern, Pattern, ValuePattern, attributes_of, pattern_of
-from acc.capture.recorder import Options, Recorder
-from acc.capture.replay import replay
-from acc.capture.results import Given, Literal, Template, template_of
-from acc.capture.state import Change, Snapshot
-from acc.capture.tape import Origin, Tape
+from acc import arguments
+from acc.calls import autocast
+from acc.calls.convention import Convention, first_places, name_arguments, signature_of
+from acc.calls.patterns import ContainerPattern, Pattern, ValuePattern, attributes_of, pattern_of
+from acc.calls.results import Given, Literal, Template
+from acc.capture.options import Options
+from acc.capture.python import patches, reach, rewriter
+from acc.capture.record import tracked
+from acc.capture.record.attributes import Attributes
+from acc.capture.record.recorder import Recorder
+from acc.capture.record.replay import replay
+from acc.capture.record.tape import Origin, Tape
+from acc.capture.record.templates import template_of
+from acc.capture.state.backups import Backups
+from acc.capture.state.snapshot import Change, Snapshot
 from acc.errors import TraceError
-from acc.source import Source
+from acc.ir import metadata, structure
+from acc.ir.source import Source
 from acc.torch_private import NORM_LAYERS
 
 
@@ -51,7 +56,7 @@ class Run:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
         for name in (n for n in options.concrete if not (takes_any or n in signature.parameters)):
             takes = f"the model takes {', '.join(signature.parameters)}"
-            raise arguments.refusal(f"concrete_args has {name!r}, which is no argument", takes)
+            raise arguments.usage_error(f"concrete_args has {name!r}, which is no argument", takes)
         self.recorder = Recorder(self.tape, snapshot, backups, options, named)
         generators = self.recorder.generators
         self.convention = self._take_arguments(signature, named)
@@ -134,10 +139,10 @@ class Run:
                 else:
                     self.result = model(*args, **kwargs)
             except Exception:
-                if recorder.tape.refusal is None:
+                if recorder.tape.failure is None:
                     raise
-        if recorder.tape.refusal is not None:
-            raise recorder.tape.refusal from None
+        if recorder.tape.failure is not None:
+            raise recorder.tape.failure from None
         self._refuse_strangers()
         with recorder.activated(recorder), recorder.watch.lifted():
             self._describe_results()

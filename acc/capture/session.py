@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from acc import metadata, structure
-from acc.capture import patches, settle
-from acc.capture.backups import Backups, PythonRng, rng_preserved
-from acc.capture.convention import Convention, State
-from acc.capture.patterns import pattern_of, tensor_patterns
-from acc.capture.recorder import Options
+from acc.calls.convention import Convention, State
+from acc.calls.patterns import pattern_of, tensor_patterns
+from acc.capture.options import Options
+from acc.capture.python import patches
 from acc.capture.run import Run
-from acc.capture.state import Change, Snapshot
+from acc.capture.state import settle
+from acc.capture.state.backups import Backups, PythonRng, rng_preserved
+from acc.capture.state.snapshot import Change, Snapshot
 from acc.errors import TraceError
+from acc.ir import facts, metadata, structure
 
 
 @dataclass
@@ -177,13 +178,13 @@ def _make_inputs(run: Run, change: Change, before: Any) -> None:
 def _finish(run: Run) -> tuple[fx.Graph, dict[str, Any]]:
     tape, convention, graph = run.tape, run.convention, run.tape.graph
     for index, origin in enumerate(run.input_origins):
-        tape.node(origin).meta["input_index"] = index
+        facts.input_index[tape.node(origin)] = index
     plain = convention.result.is_plain() and not convention.updates and not convention.state
     convention.returns_result = plain and not run.options.flat_outputs
     returned = convention.result.fill(run.outputs) if convention.returns_result else run.outputs
     output = graph.output(returned if convention.returns_result else tuple(returned))
     metadata.set_source(output, convention.defined_at)
-    output.meta["tensor_meta"] = fx.map_arg(output.args[0], lambda n: n.meta.get("tensor_meta"))
+    metadata.describe_output(output)
     metadata.remove_dead_nodes(graph)
     named = {node.target for node in graph.nodes if node.op in ("get_attr", "call_module")}
     attributes = {path: value for path, value in tape.attributes.used.items() if path in named}

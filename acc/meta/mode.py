@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from acc import structure
-from acc.capture import spellings
+from acc.capture.record import spellings
 from acc.errors import TraceError
+from acc.ir import structure
+from acc.ir.source import Source
 from acc.shape_impls import shape_impl
-from acc.source import Source
 from acc.torch_private import device_constructors, storage_of
 
 MAX_SHADOW_BYTES = 64 * 1024

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.errors import UsageError
+from acc.ir.source import Source
 from acc.meta.mode import MetaTensorMode
-from acc.source import Source
 
 __all__ = [
     "torch_max",

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from acc import acc_tracer, structure
+from acc import acc_tracer
+from acc.ir import structure
 
 
 def symbolic_trace(

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc import codec
-from acc.capture.convention import Convention
+from acc.calls.convention import Convention
 from acc.errors import ArchiveError, BuildError, UnsupportedOpError, UsageError
-from acc.registry import OPS
+from acc.ir import codec, facts
+from acc.ir.registry import OPS
 from acc.torch_private import storage_of
 from lowering.artifact import calls, container, nodes, weights
-from lowering.artifact.container import refusal
+from lowering.artifact.container import cannot_load
+from lowering.artifact.files import StrPath
+from lowering.artifact.recipe import DynamicSize, Recipe, Settings
 from lowering.artifact.values import MissingClassError, Reader, Writer, cannot_save, typed
-from lowering.files import StrPath
-from lowering.kit import Backend
-from lowering.recipe import DynamicSize, Recipe, Settings
-from lowering.refit import StateKeys
+from lowering.kit.backend import Backend
+from lowering.runtime.refit import StateKeys
 from passes import PassManager
 
 _SAFE_BACKENDS = ("auto", "reference", "cpu", "cuda", "onnx")  # any other name would be imported
@@ -94,10 +94,10 @@ def _settings(
     name, ops = typed(saved["backend"], str), nodes.ops_by_name()
     if backend is None and name not in _SAFE_BACKENDS:
         why = f"it was lowered for the plug-in backend {name!r}, and a file may not choose code"
-        raise refusal(path, why, f"pass backend={name!r}, or another backend")
+        raise cannot_load(path, why, f"pass backend={name!r}, or another backend")
     if saved["edited_passes"] and edit_passes is None:
         why = "it was lowered with edit_passes, which a file cannot hold"
-        raise refusal(path, why, "pass the same function to load, as edit_passes")
+        raise cannot_load(path, why, "pass the same function to load, as edit_passes")
     return Settings(
         name if backend is None else backend,
         typed(saved["precision"], str, type(None)),
@@ -143,17 +143,17 @@ def _require_device(path: StrPath, device: torch.device | None) -> None:
     count = torch.accelerator.device_count() if here and here.type == device.type else 0
     if (device.index or 0) >= count:
         why = f"it was lowered on {device}, which this machine lacks"
-        raise refusal(path, why, "lower the model on the kind of device that will run it")
+        raise cannot_load(path, why, "lower the model on the kind of device that will run it")
 
 
 def _check_inputs(path: StrPath, graph: fx.Graph, convention: Convention) -> None:
     """Native code trusts the guards on a call, so they must say what the graph assumes."""
     patterns = convention.tensor_patterns()
-    inputs = [node for node in graph.nodes if "input_index" in node.meta]
-    if sorted(node.meta["input_index"] for node in inputs) != list(range(len(patterns))):
+    inputs = [node for node in graph.nodes if node in facts.input_index]
+    if sorted(facts.input_index[node] for node in inputs) != list(range(len(patterns))):
         raise ValueError("its inputs are not those of its call")
     for node in inputs:
-        pattern, meta = patterns[node.meta["input_index"]], node.meta["tensor_meta"]
+        pattern, meta = patterns[facts.input_index[node]], metadata.of_tensor(node)
         _require_device(path, pattern.device)
         if (pattern.dtype, pattern.sample_shape) != (meta.dtype, meta.shape):
             raise ValueError(f"the input {node.name} is not the one of its call")
@@ -169,13 +169,13 @@ def blamed(path: StrPath) -> Iterator[None]:
     except MissingClassError as missing:
         (name,) = missing.args
         hint = f"pass types=[{name.name.rpartition('.')[2]}]"
-        raise refusal(path, f"the model needs the class {name}", hint) from None
+        raise cannot_load(path, f"the model needs the class {name}", hint) from None
     except nodes.UnknownOpError as unknown:
         kind, _, name = str(unknown).rpartition(":")
         hint = "first import the module that registers it" if kind else "upgrade acc-compiler"
-        raise refusal(path, f"it uses the op {name!r:.80}, which is unknown", hint) from None
+        raise cannot_load(path, f"it uses the op {name!r:.80}, which is unknown", hint) from None
     except MemoryError as error:
         why = f"it needs more memory than this machine has ({error})"
-        raise refusal(path, why, "lower the model with a smaller sample") from error
+        raise cannot_load(path, why, "lower the model with a smaller sample") from error
     except Exception as error:
-        raise refusal(path, f"its graph is malformed ({error!r:.200})") from error
+        raise cannot_load(path, f"its graph is malformed ({error!r:.200})") from error

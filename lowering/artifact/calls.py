@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acc.capture.convention import Convention, Signature, State
-from acc.capture.patterns import ContainerPattern, Pattern, TensorPattern, ValuePattern
-from acc.capture.results import Build, Given, Literal, Output, Template
-from acc.capture.state import MISSING, Slot
+from acc.calls.convention import Convention, Signature, State
+from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern, ValuePattern
+from acc.calls.results import Build, Given, Literal, Output, Template
+from acc.calls.slots import Slot
+from acc.capture.state.snapshot import MISSING
 from lowering.artifact.values import (
     Reader,
     UnsavableError,

@@ -18,8 +18,7 @@ from torch import Tensor
 
 import acc
 from acc.errors import AccError, ArchiveError
-from lowering import files
-from lowering.artifact import tensors
+from lowering.artifact import files, tensors
 
 FORMAT = 1
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
@@ -87,7 +86,7 @@ def read(path: files.StrPath) -> Contents:
     file = files.as_path(path)
     if not os.path.isfile(file):
         why = "it is not a regular file" if os.path.exists(file) else "there is no such file"
-        raise refusal(path, why, "pass a file that `save` or `acc build` wrote")
+        raise cannot_load(path, why, "pass a file that `save` or `acc build` wrote")
     with _opened(path) as archive:
         manifest = _manifest(path, archive)
         text = archive.read(_stored(path, archive, GRAPH))
@@ -110,7 +109,7 @@ def describe(path: files.StrPath) -> tuple[dict[str, Any], dict[str, Any]]:
         return _manifest(path, archive), json.loads(archive.read(GRAPH))["settings"]
 
 
-def refusal(path: files.StrPath, why: str, hint: str = "copy or save it again") -> ArchiveError:
+def cannot_load(path: files.StrPath, why: str, hint: str = "copy or save it again") -> ArchiveError:
     return ArchiveError(f"cannot load {os.fspath(path)!r}: {why}", hint=hint)
 
 
@@ -125,13 +124,13 @@ def _opened(path: files.StrPath) -> Iterator[zipfile.ZipFile]:
     except AccError:
         raise
     except PermissionError as error:
-        raise refusal(path, "permission is denied", "make it readable") from error
+        raise cannot_load(path, "permission is denied", "make it readable") from error
     except _DAMAGE as error:
-        raise refusal(path, f"it is truncated or damaged ({error})") from error
+        raise cannot_load(path, f"it is truncated or damaged ({error})") from error
 
 
 def _foreign(path: files.StrPath) -> ArchiveError:
-    return refusal(
+    return cannot_load(
         path,
         "it is not a model that acc saved",
         "for a PyTorch checkpoint, load it into its model, and lower that",
@@ -141,15 +140,17 @@ def _foreign(path: files.StrPath) -> ArchiveError:
 def _stored(path: files.StrPath, archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
     """Since nothing is compressed, reading a member takes no more memory than the file's size."""
     if name not in archive.namelist():
-        raise _foreign(path) if name == MANIFEST else refusal(path, f"it lacks {name}")
+        raise _foreign(path) if name == MANIFEST else cannot_load(path, f"it lacks {name}")
     info = archive.getinfo(name)
     if info.compress_type != zipfile.ZIP_STORED:
-        raise refusal(path, f"its {name} is compressed", "use the file as it was saved")
+        raise cannot_load(path, f"its {name} is compressed", "use the file as it was saved")
     if info.file_size > os.path.getsize(files.as_path(path)):
-        raise refusal(path, f"its {name} claims to be larger than the whole file")
+        raise cannot_load(path, f"its {name} claims to be larger than the whole file")
     if info.file_size > (limit := _MAX_BYTES.get(name) or memory_limit()):
         why = f"its {name} is too large: {info.file_size} bytes, where the limit is {limit}"
-        raise refusal(path, why, "load it on a machine with more memory, or save a smaller model")
+        raise cannot_load(
+            path, why, "load it on a machine with more memory, or save a smaller model"
+        )
     return info
 
 
@@ -158,7 +159,7 @@ def _manifest(path: files.StrPath, archive: zipfile.ZipFile) -> dict[str, Any]:
     match manifest:
         case {"format": int(number)} if number > FORMAT:
             why = f"it has format {number}, and acc {acc.__version__} reads up to format {FORMAT}"
-            raise refusal(path, why, "upgrade acc-compiler")
+            raise cannot_load(path, why, "upgrade acc-compiler")
         case {"format": 1, "written_by": dict(), "sha256": dict()}:
             return dict(manifest)
     raise _foreign(path)
@@ -166,4 +167,4 @@ def _manifest(path: files.StrPath, archive: zipfile.ZipFile) -> dict[str, Any]:
 
 def _check_digest(path: files.StrPath, manifest: dict[str, Any], name: str, digest: Any) -> None:
     if manifest["sha256"].get(name) != digest.hexdigest():
-        raise refusal(path, f"its {name} was altered after it was saved")
+        raise cannot_load(path, f"its {name} was altered after it was saved")

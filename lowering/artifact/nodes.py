@@ -14,20 +14,25 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from acc import acc_ops, metadata
-from acc.capture.checks import ConditionalExceptionWrapper
-from acc.registry import OPS, Op
+from acc import acc_ops
+from acc.capture.python.checks import ConditionalExceptionWrapper
+from acc.ir import facts, metadata
+from acc.ir.registry import OPS, Op
 from lowering.artifact.values import Reader, UnsavableError, Writer, cannot_save, typed
 
-# The facts about a node that only a run could tell: the key in `node.meta`, then in the file.
+# The facts about a node that only a run could tell, by their names in the file.
 _FLAGS = {
-    "aliases": "aliases",
-    "from_values": "from_values",
-    "literal": "literal",
-    "random": "random",
-    "writes": "writes",
+    "aliases": facts.aliases,
+    "from_values": facts.from_values,
+    "literal": facts.literal,
+    "random": facts.random,
+    "writes": facts.writes,
 }
-_FACTS = {"called": "called", "check": "check", "input_index": "input"}
+_FACTS: dict[str, facts.Fact[Any]] = {
+    "called": facts.called,
+    "check": facts.check,
+    "input": facts.input_index,
+}
 
 
 class UnknownOpError(Exception):
@@ -52,7 +57,7 @@ def write(graph: fx.Graph, objects: Mapping[str, Any], writer: Writer) -> list[d
         except UnsavableError as what:
             raise cannot_save(
                 f"{metadata.target_name(node)} has {what}, which a file cannot hold",
-                node.meta["source"],
+                facts.source[node],
                 "pickle the lowered module instead",
             ) from None
     return entries
@@ -62,7 +67,7 @@ def _refuse_code(graph: fx.Graph, objects: Mapping[str, Any]) -> None:
     ops, found = ops_by_name(), {}
     for node in graph.nodes:
         name = metadata.target_name(node)
-        if node.op == "call_module" and "check" not in node.meta:
+        if node.op == "call_module" and node not in facts.check:
             found[f"the leaf module {name} ({type(objects[name]).__name__})"] = node
         elif node.op in ("call_function", "call_method") and node.target not in OPS:
             found[f"{name}, which is not an acc op"] = node
@@ -71,14 +76,14 @@ def _refuse_code(graph: fx.Graph, objects: Mapping[str, Any]) -> None:
     if found:
         raise cannot_save(
             f"a file holds no code, and the model calls {'; and '.join(found)}",
-            next(iter(found.values())).meta["source"],
+            facts.source[next(iter(found.values()))],
             "wrap the call in a function given to acc_normalizer.register_acc_op, or pickle the "
             "lowered module instead",
         )
 
 
 def _entry(node: fx.Node, objects: Mapping[str, Any], writer: Writer) -> dict[str, Any]:
-    entry: dict[str, Any] = {"name": node.name, "source": writer.source(node.meta["source"])}
+    entry: dict[str, Any] = {"name": node.name, "source": writer.source(facts.source[node])}
     if node.op == "placeholder":
         entry["kind"] = "argument"
     elif node.op == "output":
@@ -94,13 +99,13 @@ def _entry(node: fx.Node, objects: Mapping[str, Any], writer: Writer) -> dict[st
         entry |= {"kind": "check", "condition": writer.plain(node.args[0])}
         entry |= _check(objects[node.target])
 
-    if "tensor_meta" in node.meta and node.op != "get_attr":
-        entry["result"] = writer.plain(node.meta["tensor_meta"])
-    if "value" in node.meta and node.op != "placeholder":
-        entry["value"] = writer.plain(node.meta["value"])
-    if flags := [name for key, name in _FLAGS.items() if key in node.meta]:
+    if node in facts.tensor_meta and node.op != "get_attr":
+        entry["result"] = writer.plain(facts.tensor_meta[node])
+    if node in facts.value and node.op != "placeholder":
+        entry["value"] = writer.plain(facts.value[node])
+    if flags := [name for name, flag in _FLAGS.items() if node in flag]:
         entry["flags"] = flags
-    return entry | {name: node.meta[key] for key, name in _FACTS.items() if key in node.meta}
+    return entry | {name: fact[node] for name, fact in _FACTS.items() if node in fact}
 
 
 def _check(wrapper: ConditionalExceptionWrapper) -> dict[str, Any]:
@@ -126,11 +131,11 @@ def read(entries: Any, reader: Reader) -> tuple[fx.Graph, dict[str, Any]]:
         node = reader.nodes[name] = _node(entry, graph, objects, ops, reader)
         metadata.set_source(node, reader.source(entry["source"]))
         if "result" in entry:
-            node.meta["tensor_meta"] = reader.plain(entry["result"])
+            metadata.set_described(node, reader.plain(entry["result"]))
         if "value" in entry:
-            node.meta["value"] = reader.plain(entry["value"])
-        node.meta |= {key: True for key, flag in _FLAGS.items() if flag in entry.get("flags", ())}
-        node.meta |= {key: entry[fact] for key, fact in _FACTS.items() if fact in entry}
+            metadata.set_value(node, reader.plain(entry["value"]))
+        node.meta |= {f.name: True for key, f in _FLAGS.items() if key in entry.get("flags", ())}
+        node.meta |= {fact.name: entry[key] for key, fact in _FACTS.items() if key in entry}
     if [node for node in graph.nodes if node.op == "output"] != [*graph.nodes][-1:]:
         raise ValueError("the graph does not end with its one return")
     return graph, objects
@@ -167,7 +172,7 @@ def _node(
             node = graph.create_node("call_module", path, (condition, {}), {}, name)
         case {"kind": "return"}:
             node = graph.output(typed(reader.plain(entry["values"]), tuple))
-            node.meta["tensor_meta"] = fx.map_arg(node.args[0], lambda n: n.meta.get("tensor_meta"))
+            metadata.describe_output(node)
         case _:
             raise ValueError(f"the node {name} makes no sense")
     return node

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from acc.capture.results import Build, Literal, Template
+from acc.calls.results import Build, Literal, Template
 from lowering.artifact.records import ClassName, Record, name_of, record_class
-from lowering.kit import Backend
+from lowering.kit.backend import Backend
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any, ClassVar, NamedTuple
 
-from acc import structure
+from acc.ir import structure
 
 
 class ClassName(NamedTuple):

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from acc import structure
-from acc.capture.state import MISSING
+from acc.capture.state.snapshot import MISSING
 from acc.errors import ArchiveError
-from acc.source import Source
+from acc.ir import structure
+from acc.ir.source import Source
 from lowering.artifact import container, weights
 from lowering.artifact.records import KINDS, ClassName, name_of, record_class
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acc import metadata
+from acc.ir import metadata
 from lowering.artifact import container, tensors
 
 _QUANTIZED = ("torch.qint8", "torch.quint8")

@@ -16,25 +16,27 @@ import torch
 
 import acc
 import lowering
-from acc import acc_tracer, metadata
+from acc import acc_tracer
 from acc.errors import AccError, UsageError
+from acc.ir import facts, metadata
+from acc.ir.source import Source
 from acc.meta import MetaTensorMode
-from acc.source import Source
-from lowering import discovery, files
-from lowering.artifact import container
-from lowering.build import progress
+from lowering.artifact import container, files
+from lowering.build.pipeline import progress
+from lowering.build.report import Report
 from lowering.cli import inputs as input_specs
 from lowering.cli import results, runner
 from lowering.cli import suite as suites
 from lowering.cli.models import Job, Subject, backend_of
 from lowering.debug.text import printable, table
 from lowering.debug.timing import median_seconds
-from lowering.report import Report
-from lowering.runtime import LoweredModule, parts_of
-from lowering.verify import Call
+from lowering.kit import discovery
+from lowering.runtime.module import LoweredModule, parts_of
+from lowering.runtime.verify import Call
 from passes import default_pipeline, format_graph, shape_prop_pass
+from passes.core import derived
+from passes.core.text import format_type
 from passes.shapes import infer_shapes
-from passes.text import format_type
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def _is_the_users(file: str) -> bool:
 
 
 def _described(node: torch.fx.Node) -> dict[str, Any]:
-    source = node.meta["source"]
+    source = facts.source[node]
     return {
         "name": node.name,
         "op": metadata.target_name(node) if node.op.startswith("call_") else node.op,
@@ -93,9 +95,9 @@ def shapes(meta: bool, **job: Any) -> Outcome:
     )
     infer_shapes(traced, subject.dynamic_shapes())
     rows = [
-        _described(n) | {"flops": n.meta["info"].flops, "bytes": n.meta["info"].bytes_written}
+        _described(n) | {"flops": derived.info[n].flops, "bytes": derived.info[n].bytes_written}
         for n in traced.graph.nodes
-        if "tensor_meta" in n.meta and n.op not in ("get_attr", "output")
+        if n in facts.tensor_meta and n.op not in ("get_attr", "output")
     ]
     flops = sum(row["flops"] for row in rows)
     cells = ([r["name"], r["type"], f"{r['flops']:,}", f"{r['bytes']:,}", r["layer"]] for r in rows)
@@ -224,7 +226,7 @@ def _of_file(file: str) -> dict[str, Any]:
         "written by": manifest["written_by"],
         "backend": settings["backend"],
         "inputs": {
-            n.name: format_type(n) for n in built.optimized.graph.nodes if "input_index" in n.meta
+            n.name: format_type(n) for n in built.optimized.graph.nodes if n in facts.input_index
         },
         "ops": lowered.report.converted + len(lowered.report.fallbacks),
         "weights": sum(weight.numel() for weight in weights),

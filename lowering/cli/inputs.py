@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.capture.convention import name_arguments, signature_of
+from acc.calls.convention import name_arguments, signature_of
 from acc.errors import UsageError
 from lowering.artifact import container, tensors
-from lowering.verify import Call
+from lowering.runtime.verify import Call
 
 _FILES = (".npz", ".npy", ".safetensors")
 _SHAPE = re.compile(

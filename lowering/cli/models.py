@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from acc import structure
 from acc.errors import UsageError
+from acc.ir import structure
 from lowering import Backend, LoweredModule, lower
-from lowering.build import progress
+from lowering.build.pipeline import progress
 from lowering.cli import inputs as input_specs
-from lowering.verify import Call
+from lowering.runtime.verify import Call
 
 _FORMS = "write file.py:factory, torchvision:NAME, timm:NAME or hf:NAME"
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from xml.etree import ElementTree
 
 from acc.errors import UsageError
-from lowering import files
+from lowering.artifact import files
 from lowering.debug.text import printable, table
 
 _FORMAT = 1

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import lowering
-from lowering.build import progress
+from lowering.build.pipeline import progress
 from lowering.cli.results import Result, judged
 from lowering.cli.suite import Row
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from acc.errors import UsageError
-from lowering import files
+from lowering.artifact import files
 from lowering.cli.models import Job, nearest
 
 if sys.version_info >= (3, 11):

@@ -11,7 +11,7 @@ from typing import Any
 
 import lowering
 from acc import acc_tracer
-from lowering import files
+from lowering.artifact import files
 from lowering.cli.commands import explained
 from lowering.cli.models import Job, Subject
 from lowering.cli.results import Result

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from acc.errors import UsageError
-from acc.source import Source
-from lowering.verify import Call
+from acc.ir.source import Source
+from lowering.runtime.verify import Call
 
 
 def one_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> Call:

@@ -13,10 +13,10 @@ from torch import nn
 from acc import agreement
 from acc.agreement import Finding
 from acc.errors import UsageError
-from acc.source import Source
-from lowering import verify
+from acc.ir.source import Source
 from lowering.debug.calls import several_calls
 from lowering.debug.text import table
+from lowering.runtime import verify
 
 Tolerance = float | Mapping[torch.dtype, float] | None
 

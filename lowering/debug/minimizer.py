@@ -12,24 +12,28 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx, nn
 
-from acc import agreement, metadata, structure
-from acc.capture import autocast
+from acc import agreement
+from acc.calls import autocast
 from acc.errors import PassError, UsageError
-from acc.registry import Trait
-from acc.source import Source
+from acc.ir import facts, metadata, structure
+from acc.ir.registry import Trait
+from acc.ir.source import Source
 from acc.traced import TracedModule
-from lowering import files, partition, verify
-from lowering.build import Built, pipeline
+from lowering.artifact import files
+from lowering.artifact.recipe import Recipe
+from lowering.build import partition
+from lowering.build.pipeline import Built, pipeline
+from lowering.build.stitch import convert
 from lowering.debug import reproduction
 from lowering.debug.calls import one_call
 from lowering.debug.comparison import Tolerance, compare_call, tolerances
 from lowering.debug.stepper import Stepper
-from lowering.kit import Partition
-from lowering.recipe import Recipe
-from lowering.runtime import LoweredModule, may_change, parts_of
-from lowering.stitch import convert
-from lowering.weights import Weights
-from passes import analysis
+from lowering.kit.backend import Partition
+from lowering.kit.weights import Weights
+from lowering.runtime import verify
+from lowering.runtime.module import LoweredModule, may_change, parts_of
+from passes.core import analysis
+from passes.core.rewrite import restricted_by
 
 
 @dataclass(frozen=True)
@@ -127,11 +131,11 @@ def _in_trace(
     """Eager has no ops to line up with, so look for the first layer whose output no node has."""
     values = {n: v for n, v in _values(graph, call).items() if isinstance(v, Tensor)}
     for path, output in _layer_outputs(model, call) if isinstance(model, nn.Module) else ():
-        own = [n for n in values if n.op.startswith("call_") and n.meta["source"].module == path]
+        own = [n for n in values if n.op.startswith("call_") and facts.source[n].module == path]
         if own and all(_differ(output, value, allowed) for value in values.values()):
             last = own[-1]
             found = _differ(output, values[last], allowed) or problem
-            return Culprit("trace", found, metadata.target_name(last), last.meta["source"])
+            return Culprit("trace", found, metadata.target_name(last), facts.source[last])
     return Culprit("trace", f"the traced graph is wrong: {problem}")
 
 
@@ -153,9 +157,9 @@ def _layer_outputs(model: nn.Module, call: verify.Call) -> list[tuple[str, Tenso
 def _in_passes(recipe: Recipe, built: Built, call: verify.Call, problem: str) -> Culprit:
     backend, graph = built.stitched.backend, recipe.captured()
     refusal = partition.refusals(backend, recipe.settings.leave_to_pytorch)
-    graph.meta["accepts"] = lambda node: refusal(node) is None
     try:
-        pipeline(backend, recipe.settings, recipe.dynamic_shapes()).run_in_place(graph, call)
+        with restricted_by(refusal):
+            pipeline(backend, recipe.settings, recipe.dynamic_shapes()).run_in_place(graph, call)
     except PassError as error:
         return Culprit("passes", error.what)
     return Culprit("passes", f"the passes' rounding adds up to more than the tolerance: {problem}")
@@ -179,8 +183,8 @@ class _Search:
                         script, nodes, outputs, self._values, backend, precision, self._allowed
                     )
                 *before, last = (node for node in nodes if not analysis.is_element(node))
-                others = tuple(f"{metadata.target_name(n)} at {n.meta['source']}" for n in before)
-                op, source = metadata.target_name(last), last.meta["source"]
+                others = tuple(f"{metadata.target_name(n)} at {facts.source[n]}" for n in before)
+                op, source = metadata.target_name(last), facts.source[last]
                 return Culprit("backend", fault[1], op, source, others, script)
         what = "each op is within the tolerance, and their errors add up or tip a choice"
         return Culprit("backend", f"{what}: {problem}")

@@ -11,17 +11,17 @@ from importlib import resources
 
 from torch import fx
 
-from acc import metadata
-from acc.registry import Trait
-from acc.source import Source
-from lowering import files
-from lowering.build import Built
+from acc.ir import facts, metadata
+from acc.ir.registry import Trait
+from acc.ir.source import Source
+from lowering.artifact import files
+from lowering.build.pipeline import Built
+from lowering.build.report import Report, ReportedOp
 from lowering.debug.drawing import lanes_svg
 from lowering.debug.profiler import Kernel, Profile, short_line
-from lowering.report import Report, ReportedOp
-from lowering.runtime import LoweredModule, parts_of
-from passes import analysis
-from passes.text import format_type
+from lowering.runtime.module import LoweredModule, parts_of
+from passes.core import analysis
+from passes.core.text import format_type
 
 _COLOURS = 7  # of kinds of kernel, in page.css; all the rest share one more
 
@@ -86,7 +86,7 @@ def _rows(graph: fx.Graph) -> list[fx.Node]:
         if node.op == "output"
         or metadata.traits(node) & Trait.OPAQUE
         or (
-            "tensor_meta" in node.meta
+            node in facts.tensor_meta
             and node not in from_weights
             and not analysis.is_constant(node)
         )
@@ -226,7 +226,7 @@ def _graph(
     times: Mapping[str, float],
 ) -> _Html:
     def row(node: fx.Node) -> _Html:
-        source, seconds = node.meta["source"], times.get(node.name)
+        source, seconds = facts.source[node], times.get(node.name)
         return _tag(
             "div.node",
             _tag("b", _label(node)),

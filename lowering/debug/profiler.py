@@ -12,21 +12,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from acc import metadata
-from acc.capture import autocast
+from acc.calls import autocast
 from acc.errors import AccError, UsageError
-from acc.source import Source
-from lowering import files, verify
-from lowering.build import Built
+from acc.ir import facts, metadata
+from acc.ir.source import Source
+from lowering.artifact import files
+from lowering.build.partition import Place
+from lowering.build.pipeline import Built
 from lowering.debug.calls import one_call
 from lowering.debug.stepper import Stepper
 from lowering.debug.text import table
 from lowering.debug.timing import now
-from lowering.kit import KernelTime, Partition, Program
-from lowering.partition import Place
-from lowering.runtime import LoweredModule, parts_of
-from lowering.weights import Weight, Weights
+from lowering.kit.backend import KernelTime, Partition, Program
+from lowering.kit.weights import Weight, Weights
+from lowering.runtime import verify
+from lowering.runtime.module import LoweredModule, parts_of
 from passes import shape_prop_pass
+from passes.core import derived
 
 
 @dataclass(frozen=True)
@@ -129,13 +131,13 @@ def profile(
 
 
 def _flops(node: fx.Node) -> int:
-    return int(node.meta["info"].flops) if "info" in node.meta else 0
+    return int(derived.info[node].flops) if node in derived.info else 0
 
 
 def _origin(nodes: Sequence[fx.Node]) -> tuple[str, str]:
     if not nodes:  # a backend's own work, such as a change of layout
         return "", ""
-    source: Source = max(nodes, key=_flops).meta["source"]
+    source = facts.source[max(nodes, key=_flops)]
     return source.module, short_line(source)
 
 

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc import metadata
-from lowering import files
+from acc.ir import facts, metadata
+from lowering.artifact import files
 from lowering.artifact.portable import home_of
-from lowering.kit import Backend
-from lowering.verify import Tolerances
-from passes import analysis
+from lowering.kit.backend import Backend
+from lowering.runtime.verify import Tolerances
+from passes.core import analysis
 
 _SCRIPT = '''\
 """Fails for as long as the backend disagrees with PyTorch on these ops."""
@@ -83,7 +83,7 @@ def write(
     body = []
     for node in nodes:
         arguments = ", ".join(f"{name}={spelled(value)}" for name, value in node.kwargs.items())
-        body.append(f"# {str(node.meta['source'])!a}")
+        body.append(f"# {str(facts.source[node])!a}")
         body.append(f"{names[node]} = acc_ops.{metadata.target_name(node)}({arguments})")
     body.append(f"return {spelled(list(outputs))}")
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import fx
 
-from acc import metadata
+from acc.ir import metadata
 from acc.traced import TracedModule
-from lowering.verify import Call
+from lowering.runtime.verify import Call
 
 
 class Stepper:

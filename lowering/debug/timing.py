@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowering.verify import Call
+from lowering.runtime.verify import Call
 
 _ROUNDS = 5
 

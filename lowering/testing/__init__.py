@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from acc import acc_tracer, agreement
-from acc.registry import OPS
+from acc.ir.registry import OPS
 from lowering.api import lower
-from lowering.discovery import find_backend
-from lowering.kit import Backend
+from lowering.kit.backend import Backend
+from lowering.kit.discovery import find_backend
 from lowering.testing.samples import Sample, samples_of
 from passes import PassManager
 

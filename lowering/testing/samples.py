@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from acc import acc_ops, acc_utils
-from acc.registry import OPS, REQUIRED, Trait
+from acc.ir.registry import OPS, REQUIRED, Trait
 
 N = "N"  # the batch size, in the shape of an input
 _SPECIAL = (math.nan, math.inf, -math.inf, 0.0)

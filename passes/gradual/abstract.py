@@ -18,8 +18,8 @@ from torch import Tensor, fx
 
 from acc import acc_ops
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
-from acc.capture import spellings
-from acc.registry import OPS, Op, active
+from acc.capture.record import spellings
+from acc.ir.registry import OPS, Op, active
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
 from passes.shapes.sizes import product

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.tensor_type import Dyn, TensorType
 
-from acc import metadata
+from acc.ir import facts, metadata
 from passes.gradual.abstract import evaluate, expected_rank
 from passes.gradual.env import GradualEnv
 from passes.shapes import sizes
@@ -33,10 +33,10 @@ def compute(
     if node.op == "get_attr":
         value = metadata.fetch_attribute(module, node.target)
         return Shaped(tuple(value.shape), value.dtype) if isinstance(value, Tensor) else UNKNOWN
-    if node.op == "placeholder" or "input_index" in node.meta:
-        if not metadata.is_tensor(node) or "input_index" not in node.meta:
+    if node.op == "placeholder" or node in facts.input_index:
+        if not metadata.is_tensor(node) or node not in facts.input_index:
             return UNKNOWN
-        return Shaped(tuple(env.fresh() for _ in node.meta["tensor_meta"].shape))  # guarded rank
+        return Shaped(tuple(env.fresh() for _ in metadata.of_tensor(node).shape))  # guarded rank
     args: Any
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     if node.op == "output":
@@ -75,7 +75,7 @@ def erased(shape: Any, env: GradualEnv) -> tuple[Any, ...]:
 def with_dtype(node: fx.Node, shape: Any, computed: Any) -> Shaped:
     traced = metadata.is_tensor(node)
     return Shaped(
-        tuple(shape), node.meta["tensor_meta"].dtype if traced else getattr(computed, "dtype", None)
+        tuple(shape), metadata.of_tensor(node).dtype if traced else getattr(computed, "dtype", None)
     )
 
 

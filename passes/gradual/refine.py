@@ -9,6 +9,7 @@ from torch import fx
 from torch.fx.tensor_type import Dyn, TensorType
 
 from acc.errors import ShapeError
+from acc.ir import facts
 from passes.gradual.checker import GraphTypeChecker, compute, dims_of, symbols_in, with_dtype
 from passes.gradual.env import Equality, GradualEnv
 from passes.shapes import sizes
@@ -111,7 +112,7 @@ def _unify(refined: Refine) -> dict[Any, Any]:
         if sizes.is_static(a, b):
             node = refined.origins[equality]
             raise ShapeError(
-                f"{node.name} needs a size to be both {a} and {b}", node.meta.get("source")
+                f"{node.name} needs a size to be both {a} and {b}", facts.source.get(node)
             )
         kept, dropped = sorted(
             (a, b), key=lambda x: (not isinstance(x, int), "~" in str(x), len(str(x)), str(x))

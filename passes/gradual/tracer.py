@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from acc import metadata
-from acc.capture import checks, patches, reach, rewriter
-from acc.source import Source
+from acc.capture.python import checks, patches, reach, rewriter
+from acc.ir import metadata
+from acc.ir.source import Source
 
 
 class RewritingTracer(fx.Tracer):
@@ -66,5 +66,5 @@ class _ProxyCheck:
         name = self._tracer.get_fresh_qualname(checks.wrapper_name(wrapper))
         self._tracer.root.add_module(name, wrapper)
         proxy = self._tracer.create_proxy("call_module", name, (condition, variables), {})
-        proxy.node.meta["check"] = wrapper.kind
+        metadata.set_check(proxy.node, wrapper.kind)
         return False

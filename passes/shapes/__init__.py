@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from acc.errors import UsageError
-from acc.source import Source
+from acc.ir.source import Source
 from acc.traced import TracedModule
 from passes.shapes.dynamic import input_nodes, input_shapes
 from passes.shapes.env import Shaped, ShapeEnv

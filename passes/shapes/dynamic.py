@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import fx
 
-from acc import structure
-from acc.capture.patterns import ContainerPattern, Pattern, TensorPattern, tensor_patterns
+from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern, tensor_patterns
 from acc.errors import UsageError
-from acc.source import Source
+from acc.ir import facts, structure
+from acc.ir.source import Source
 from acc.traced import TracedModule
 from passes.shapes.env import ShapeEnv
 from passes.shapes.sizes import Shape, Size
@@ -51,7 +51,7 @@ def input_shapes(traced: TracedModule, spec: Any, env: ShapeEnv) -> list[Shape]:
 
 
 def input_nodes(graph: fx.Graph, shapes: list[Shape]) -> dict[fx.Node, Shape]:
-    return {n: shapes[n.meta["input_index"]] for n in graph.nodes if "input_index" in n.meta}
+    return {n: shapes[facts.input_index[n]] for n in graph.nodes if n in facts.input_index}
 
 
 def _shapes(pattern: Pattern, spec: Any, path: structure.Path, env: ShapeEnv) -> list[Shape]:

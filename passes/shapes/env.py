@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 
-from acc.source import Source
+from acc.ir.source import Source
 from passes.shapes import sizes
 from passes.shapes.sizes import Bounds, Shape, Size
 
@@ -67,6 +68,12 @@ class ShapeEnv:
         # Those of the conditions without which the model would not fail, but do something else.
         self.choices: dict[Condition, Source | None] = {}
         self.source: Source | None = None  # of the op whose rule is running
+
+    def scratch(self) -> ShapeEnv:
+        """A copy, in which to try a rule without recording what it requires."""
+        twin = ShapeEnv()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
 
     def symbol(self, name: str, sample: int, low: int = 1, high: float = math.inf) -> Size:
         symbol = sympy.Symbol(name, integer=True, nonnegative=True)

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
-from acc import acc_ops, metadata, structure
+from acc import acc_ops
 from acc.errors import ShapeError
+from acc.ir import facts, metadata, structure
+from passes.core import derived
 from passes.shapes import sizes
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
@@ -34,7 +36,7 @@ UNKNOWN = _Unknown()
 
 def symbolic(node: fx.Node) -> Any:
     """What inference found: a `Shaped`, a size, a `Condition`, a constant, or a tuple of them."""
-    return node.meta["symbolic"]
+    return derived.symbolic[node]
 
 
 def shape_of(node: Any) -> Shape:
@@ -43,12 +45,12 @@ def shape_of(node: Any) -> Shape:
 
 def misfit(node: fx.Node, problem: Exception, operands: Any) -> ShapeError:
     shapes = [str(list(x.shape)) for x in _shaped_in(operands)]
-    name = node.meta.get("called") or metadata.target_name(node)
+    name = facts.called.get(node) or metadata.target_name(node)
     if node.op == "call_module" and (root := node.graph.owning_module) is not None:
         name = f"{type(root.get_submodule(name)).__name__} {name}"
     return ShapeError(
         f"{name} cannot take {' and '.join(shapes)}: {problem}" if shapes else f"{name}: {problem}",
-        node.meta.get("source") or _last_frame(node.meta.get("stack_trace")),
+        facts.source.get(node) or _last_frame(facts.stack_trace.get(node)),
         "check the sizes of the inputs, and of the layers before this one",
     )
 
@@ -68,20 +70,27 @@ def _shaped_in(value: Any) -> list[Shaped]:
 
 
 def infer_graph(graph: fx.Graph, env: ShapeEnv, inputs: Mapping[fx.Node, Shape]) -> None:
-    """Set `meta["symbolic"]` on every node. Inputs not in `inputs` have their sample's shape."""
+    """Give every node its symbolic result. Inputs not in `inputs` have their sample's shape."""
     for node in graph.nodes:
         if node in inputs:
-            node.meta["symbolic"] = Shaped(inputs[node], node.meta["tensor_meta"].dtype)
+            derived.symbolic[node] = Shaped(inputs[node], metadata.of_tensor(node).dtype)
         else:
             infer_node(node, env)
 
 
 def infer_node(node: fx.Node, env: ShapeEnv) -> None:
+    set_symbolic(node, result_of(node, env))
+
+
+def set_symbolic(node: fx.Node, result: Any) -> None:
+    derived.symbolic[node] = result
+
+
+def result_of(node: fx.Node, env: ShapeEnv) -> Any:
     if node.op in ("placeholder", "get_attr"):
-        node.meta["symbolic"] = _as_sampled(node.meta.get("tensor_meta", node.meta.get("value")))
-        return
+        return _as_sampled(metadata.sampled(node))
     operands: Any = fx.map_arg((node.args, node.kwargs), symbolic)
-    env.source = node.meta.get("source")
+    env.source = facts.source.get(node)
     try:
         if node.op == "output":
             result = operands[0][0]
@@ -94,8 +103,8 @@ def infer_node(node: fx.Node, env: ShapeEnv) -> None:
     except MisfitError as problem:
         raise misfit(node, problem, operands) from None
     except UnknownError:
-        result = _unknown(node.meta.get("tensor_meta", node.meta.get("value")), env)
-    node.meta["symbolic"] = result
+        result = _unknown(metadata.sampled(node), env)
+    return result
 
 
 def _has_unknown_size(node: fx.Node) -> bool:
@@ -153,7 +162,7 @@ def _typed(result: Any, node: fx.Node, env: ShapeEnv) -> Any:
             return tuple(map(typed, value, sample))
         return value
 
-    return typed(result, node.meta.get("tensor_meta"))
+    return typed(result, facts.tensor_meta.get(node))
 
 
 def _probe(node: fx.Node, env: ShapeEnv) -> Any:
@@ -193,7 +202,7 @@ def _is_safe_to_probe(node: fx.Node) -> bool:
     """torch's own functions, which do nothing on meta tensors. A user's code might."""
     owner = getattr(node.target, "__module__", None) or "torch"
     is_torch = node.op == "call_method" or (callable(node.target) and owner.startswith("torch"))
-    return is_torch and bool(structure.children(node.meta.get("tensor_meta")))
+    return is_torch and bool(structure.children(facts.tensor_meta.get(node)))
 
 
 def _run_on_meta(node: fx.Node, point: dict[Any, int]) -> Any:

@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from acc import acc_normalizer, acc_ops, acc_tracer, acc_utils, registry
-from acc.capture import extensions
+from acc import acc_normalizer, acc_ops, acc_tracer, acc_utils
+from acc.capture.record import extensions
 from acc.errors import TraceError, UsageError
+from acc.ir import registry
 from tests.support.tracing import assert_like_eager, checked_trace, op_names
 
 

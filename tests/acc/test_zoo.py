@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from acc import acc_tracer, acc_utils, structure
+from acc import acc_tracer, acc_utils
+from acc.ir import structure
 from tests.support import zoo
 
 SAMPLE = [

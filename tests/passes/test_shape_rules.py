@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import fx
 
 from acc import acc_ops
-from acc.registry import OPS
+from acc.ir.registry import OPS
 from lowering.testing.samples import Drawn, N, samples_of
 from passes.shapes import Shaped, ShapeEnv, evaluate
 from passes.shapes.rules.table import RULES, apply_rule

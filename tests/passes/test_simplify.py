@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from acc import acc_tracer
-from passes import analysis, default_pipeline, format_graph
+from passes import default_pipeline, format_graph
+from passes.core import analysis
 from tests.support.graphs import B, assert_becomes, calls_in, ops_in, optimized, weight
 
 W, K = weight(6, 5), weight(4, 3, 3, 3)

@@ -6,8 +6,10 @@ import math
 import torch
 from torch import Tensor
 
-from acc import acc_tracer, metadata, structure
-from passes import analysis, default_pipeline
+from acc import acc_tracer
+from acc.ir import metadata, structure
+from passes import default_pipeline
+from passes.core import analysis
 
 B = "batch"  # in a shape: 2 in the sample, and other sizes as well where it is dynamic
 _generator = torch.Generator().manual_seed(0)

@@ -15,8 +15,9 @@ import warnings
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 
-from acc import acc_tracer, acc_utils, agreement, structure
-from acc.capture import spellings
+from acc import acc_tracer, acc_utils, agreement
+from acc.capture.record import spellings
+from acc.ir import structure
 from lowering import LoweredModule, lower
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16)

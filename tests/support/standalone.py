@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from lowering.backends.cpu import native, toolchain
-from lowering.runtime import parts_of
+from lowering.backends.cpu import toolchain
+from lowering.backends.cpu.runtime import native
+from lowering.runtime.module import parts_of
 
 MAIN = Path(__file__).with_suffix(".c")
 

@@ -5,7 +5,8 @@ import inspect
 import torch
 from torch import fx
 
-from acc import acc_tracer, metadata
+from acc import acc_tracer
+from acc.ir import metadata
 from passes.shapes import evaluate, infer_shapes, shape_of
 from tests.support import zoo
 

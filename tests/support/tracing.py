@@ -5,7 +5,8 @@ import inspect
 
 import torch
 
-from acc import acc_tracer, metadata, structure
+from acc import acc_tracer
+from acc.ir import metadata, structure
 
 
 def op_names(module):

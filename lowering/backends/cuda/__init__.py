@@ -10,6 +10,6 @@ It has been interpreted, and compiled for sm_80 and sm_90. It has not yet run on
 """
 
 from lowering.backends.cuda import layers  # noqa: F401  (it registers converters)
-from lowering.backends.cuda.builder import backend
+from lowering.backends.cuda.cuda_builder import backend
 
 __all__ = ["backend"]

@@ -12,14 +12,14 @@ from torch import Tensor, fx
 
 from acc import acc_ops as ops
 from acc.torch_private import addmm_activation
-from lowering.backends.cuda.builder import CudaBuilder, backend
+from lowering.backends.cuda.cuda_builder import CudaBuilder, backend
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index, Operand
-from lowering.loops.builder import is_empty
+from lowering.loops.loop_builder import is_empty
 from lowering.loops.ops import labelled, products
 from lowering.loops.ops.pointwise import activated, maximum
 from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_empty, is_number
-from passes import analysis
+from passes.core import analysis
 from passes.shapes import shape_of, sizes
 
 _RELU: Any = ("relu", {})

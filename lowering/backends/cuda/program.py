@@ -18,7 +18,7 @@ from lowering import KernelTime
 from lowering.backends.cuda.kernels import KernelSource
 from lowering.backends.cuda.machine import IS_INTERPRETED
 from lowering.loops.arrays import Buffer, Strided
-from lowering.loops.builder import Port
+from lowering.loops.loop_builder import Port
 from lowering.loops.schedule import Launch
 from passes.shapes import sizes
 from passes.shapes.sizes import Size

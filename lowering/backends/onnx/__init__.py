@@ -9,6 +9,6 @@ from lowering.backends.onnx import (  # noqa: F401  (they register converters)
     reductions,
     views,
 )
-from lowering.backends.onnx.builder import backend
+from lowering.backends.onnx.onnx_builder import backend
 
 __all__ = ["backend"]

@@ -13,10 +13,11 @@ from torch import fx
 
 from acc import acc_ops as ops
 from acc.acc_ops._arguments import is_basic_index
+from acc.ir import metadata
 from lowering import argument_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, has_dims, is_float32
-from passes import analysis
-from passes.builder import env_of
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims, is_float32
+from passes.core import analysis
+from passes.core.builder import env_of
 from passes.shapes import Shaped, sizes
 from passes.shapes.rules import apply_rule
 from passes.shapes.rules.indexing import spelled_out
@@ -99,7 +100,7 @@ def _getitem(b: OnnxBuilder, *, input: Value, idx: Any) -> str:
 
 def _is_one_mask(node: fx.Node) -> bool:
     value = node.kwargs["value"]
-    single = analysis.dtype_of(value) is None or not value.meta["tensor_meta"].shape  # type: ignore[union-attr]
+    single = analysis.dtype_of(value) is None or not metadata.of_tensor(value).shape  # type: ignore[arg-type]
     return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool] and single
 
 
@@ -130,7 +131,7 @@ def _index_select(b: OnnxBuilder, *, input: Value, dim: int, index: Value) -> st
 
 
 def _has_equal_ranks(node: fx.Node) -> str | None:
-    ranks = {len(n.meta["tensor_meta"].shape) for n in node.all_input_nodes if analysis.dtype_of(n)}
+    ranks = {len(metadata.of_tensor(n).shape) for n in node.all_input_nodes if analysis.dtype_of(n)}
     return None if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
 
 

@@ -12,7 +12,13 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import dtype_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, are_literal, converter, is_float32
+from lowering.backends.onnx.onnx_builder import (
+    OnnxBuilder,
+    Value,
+    are_literal,
+    converter,
+    is_float32,
+)
 from lowering.backends.onnx.reductions import softmax
 from passes.shapes import shape_of, sizes
 

@@ -11,8 +11,8 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import dtype_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, carrier, converter, is_float32
-from passes import analysis
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, carrier, converter, is_float32
+from passes.core import analysis
 
 _FLOATS = (torch.float32, torch.float64)
 _INTS = (torch.int32, torch.int64)

@@ -10,9 +10,15 @@ import torch.nn.functional as F
 from torch import fx
 
 from acc import acc_ops as ops
-from acc.registry import OPS
+from acc.ir.registry import OPS
 from lowering import argument_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, are_literal, converter, is_float32
+from lowering.backends.onnx.onnx_builder import (
+    OnnxBuilder,
+    Value,
+    are_literal,
+    converter,
+    is_float32,
+)
 from passes.shapes import shape_of, sizes
 
 _WINDOW = are_literal("kernel_size", "stride", "padding", "dilation")

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from acc import acc_ops as ops
+from acc.ir import metadata
 from lowering.backends.onnx import layers
-from lowering.backends.onnx.builder import OnnxBuilder, Value, are_literal, converter
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, are_literal, converter
 
 
 def _rounded(b: OnnxBuilder, x: str) -> str:
     """`x` on the grid of the result that is being converted."""
-    meta = b.node.meta["tensor_meta"]
+    meta = metadata.of_tensor(b.node)
     storage = torch.uint8 if str(meta.dtype) == "torch.quint8" else torch.int8
     grid = (
         b.literal(meta.qparams["scale"], torch.float32),

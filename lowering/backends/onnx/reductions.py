@@ -10,8 +10,8 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import argument_in, dtype_in
-from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, has_dims, is_float32
-from passes import analysis
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims, is_float32
+from passes.core import analysis
 from passes.shapes import sizes
 
 

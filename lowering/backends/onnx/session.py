@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, fx
 
 from acc.errors import BuildError, GuardError, RunError
+from acc.ir import facts, metadata
 from lowering.backends.onnx import files
-from passes import analysis
+from passes.core import analysis
 
 
 def runtime() -> Any:
@@ -47,7 +48,7 @@ class Session:
         options.add_session_config_entry("session.disable_double_qdq_remover", "1")
         self._inputs, self._outputs = inputs, outputs
         self._sources = (
-            {node.name: node.meta["source"] for node in outputs[0].graph.nodes} if outputs else {}
+            {node.name: facts.source[node] for node in outputs[0].graph.nodes} if outputs else {}
         )
         with tempfile.TemporaryDirectory() as folder:
             path = files.save(model, constants, Path(folder, "model.onnx"))[-1]
@@ -79,14 +80,14 @@ class Session:
 
 def _fed(tensor: Tensor, node: fx.Node) -> Any:
     if tensor.is_quantized:
-        traced = node.meta["tensor_meta"].qparams
+        traced = metadata.of_tensor(node).qparams
         if "axis" not in traced and (tensor.q_scale(), tensor.q_zero_point()) != (
             traced["scale"],
             traced["zero_point"],
         ):
             raise GuardError(
                 f"{node.name} was traced with the quantization {traced}",
-                node.meta["source"],
+                facts.source[node],
                 "quantize it as the sample was",
             )
         tensor = tensor.dequantize()
@@ -94,7 +95,7 @@ def _fed(tensor: Tensor, node: fx.Node) -> Any:
 
 
 def _returned(array: Any, node: fx.Node) -> Tensor:
-    tensor, meta = torch.from_numpy(array), node.meta["tensor_meta"]
+    tensor, meta = torch.from_numpy(array), metadata.of_tensor(node)
     order = analysis.memory_order(node)
     if list(order) != sorted(order):  # the caller may rely on eager's layout
         tensor = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype).copy_(tensor)

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering.backends.onnx.builder import OnnxBuilder, Value, converter, has_dims
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc import acc_ops, metadata
+from acc import acc_ops
+from acc.ir import facts, metadata
 from lowering import Backend, Builder, Partition, Weight, Weights
-from lowering.kit import Program
-from passes import analysis
+from lowering.kit.backend import Program
+from passes.core import analysis
 
 
 class ReferenceBuilder(Builder):
@@ -37,7 +38,7 @@ class ReferenceBuilder(Builder):
     def finish(self, outputs: list[Any]) -> None:
         results = list(_nodes(outputs))
         for index, node in enumerate(self.partition.outputs):
-            if metadata.is_tensor(node) and "aliases" not in node.meta and analysis.escapes(node):
+            if metadata.is_tensor(node) and node not in facts.aliases and analysis.escapes(node):
                 order = analysis.memory_order(node)
                 results[index] = self.graph.call_function(_in_order, (results[index], order))
         self.graph.output(results)

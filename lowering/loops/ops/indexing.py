@@ -10,14 +10,14 @@ from torch import fx
 
 from acc import acc_ops as ops
 from acc.acc_ops._arguments import is_basic_index
-from lowering.kit import argument_in
+from lowering.kit.checks import argument_in
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index, Piece
-from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
+from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.pointwise import choose
 from lowering.loops.ops.table import as_array, has_dims, is_never_empty, lowers, result
-from passes import analysis
+from passes.core import analysis
 from passes.shapes import Shaped, sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.rules.indexing import slice_bounds, spelled_out

@@ -13,10 +13,10 @@ from torch import fx
 from acc import acc_ops as ops
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
-from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
+from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.table import has_dims, is_floating, is_never_empty, lowers, result, widened
-from passes import analysis
+from passes.core import analysis
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size

@@ -11,8 +11,8 @@ from torch import Tensor
 from acc import acc_ops as ops
 from lowering.loops import views
 from lowering.loops.arrays import Array, Computed, Index
-from lowering.loops.builder import LoopBuilder, are_weights
 from lowering.loops.expr import Expr, apply
+from lowering.loops.loop_builder import LoopBuilder, are_weights
 from lowering.loops.ops.reductions import Fibre
 from lowering.loops.ops.table import element, is_never_empty, is_number, lowers, result, widened
 

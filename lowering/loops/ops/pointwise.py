@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from acc import acc_ops as ops
-from acc.registry import op_named
+from acc.ir import metadata
+from acc.ir.registry import op_named
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
-from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
+from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.table import element, is_number, lowers, result, widened
 
 Formula = Callable[..., Expr]
@@ -225,7 +226,7 @@ def _not(b: LoopBuilder, *, input: Array) -> Array:
 
 
 def _has_plain_exponent(node: Any) -> str | None:
-    is_float = node.meta["tensor_meta"].dtype.is_floating_point
+    is_float = metadata.of_tensor(node).dtype.is_floating_point
     return None if is_float or type(node.kwargs["exponent"]) is int else "it raises to integers"
 
 

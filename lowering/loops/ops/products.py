@@ -14,7 +14,7 @@ import torch
 from acc import acc_ops as ops
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
-from lowering.loops.builder import LoopBuilder, is_empty
+from lowering.loops.loop_builder import LoopBuilder, is_empty
 from lowering.loops.ops.pointwise import activated
 from lowering.loops.ops.table import element, lowers, widened
 from passes.shapes import sizes

@@ -12,8 +12,8 @@ from torch import fx
 from acc import acc_ops as ops
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
-from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
+from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.pointwise import exp, is_nan, maximum, power
 from lowering.loops.ops.table import is_floating, is_number, lowers, result, widened
 from passes.shapes import sizes

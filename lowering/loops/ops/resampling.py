@@ -13,11 +13,11 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering.kit import argument_in
+from lowering.kit.checks import argument_in
 from lowering.loops import expr
 from lowering.loops.arrays import Array, Index
-from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr, apply, where
+from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops import reductions
 from lowering.loops.ops.movement import Axis, cell_or
 from lowering.loops.ops.pointwise import maximum, minimum

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from acc.registry import Function
-from lowering.kit import Backend, Check
+from acc.ir.registry import Function
+from lowering.kit.backend import Backend, Check
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
-from lowering.loops.builder import LoopBuilder
 from lowering.loops.expr import Expr
-from passes import analysis
-from passes.builder import env_of
+from lowering.loops.loop_builder import LoopBuilder
+from passes.core import analysis
+from passes.core.builder import env_of
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape
 

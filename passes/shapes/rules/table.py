@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from acc.registry import OPS, Function, Trait, op_named
+from acc.ir.registry import OPS, Function, Trait, op_named
 from passes.shapes import sizes
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv
 from passes.shapes.sizes import Shape, Size

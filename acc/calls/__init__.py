@@ -1,0 +1,1 @@
+"""What a call of a graph needs around it. Nothing here imports the tracer."""

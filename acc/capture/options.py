@@ -1,0 +1,21 @@
+"""What the caller of a trace may choose."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from acc.capture.record.spellings import Target
+
+
+@dataclass(frozen=True)
+class Options:
+    normalize: bool = True
+    blocked: frozenset[Target] = frozenset()
+    leaves: tuple[type, ...] = ()
+    rewritten: tuple[Any, ...] = ()  # classes whose checks and annotations become nodes
+    rewrite_all: bool = False
+    keep_constant_checks: bool = False  # give a node even to a check that cannot fail
+    replay: bool = False  # go through a GraphModule's nodes rather than its code
+    flat_outputs: bool = False  # one output per tensor, however the result is nested
+    concrete: dict[str, Any] = field(default_factory=dict)

@@ -1,0 +1,146 @@
+"""Process-wide changes that last for one trace. Other threads pass straight through them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from acc import torch_private
+from acc.capture.python.reach import is_users, names_in
+from acc.capture.python.shadows import SHADOWS
+from acc.capture.record import extensions, tracked
+from acc.capture.record.opaque import Call, record_opaque
+from acc.ir.registry import active
+from acc.ir.source import user_frame
+
+LOCK = threading.RLock()  # one trace at a time
+
+
+@contextlib.contextmanager
+def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]:
+    """`functions` are those of the user's own that the model may run."""
+    with contextlib.ExitStack() as stack:
+
+        def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> None:
+            original = getattr(owner, name)
+            stack.callback(setattr, owner, name, original)
+            setattr(owner, name, _intercepted(original, handler))
+
+        stack.enter_context(torch_private.compilation_off())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        for name in ("is_compiling", "is_exporting"):
+            intercept(torch.compiler, name, _is_compiling)
+        intercept(np.random, "default_rng", _new_generator)
+        intercept(nn.Module, "__call__", _call_module)
+        intercept(nn.Module, "__setattr__", _set_attribute)
+        for scripted in (torch.jit.ScriptFunction, torch_private.ScriptMethod):
+            intercept(scripted, "__call__", _call_script)
+        for space in (torch, torch.random):
+            for name in ("manual_seed", "get_rng_state", "set_rng_state"):
+                intercept(space, name, _call_as_written)
+        intercept(*torch_private.VMAP_SETUP, _call_unrecorded)
+        for owner, name in torch_private.VMAP_PRIMITIVES:
+            intercept(owner, name, _call_as_written)
+        for scope, name in _mapped_globals(functions):
+            stack.callback(scope.__setitem__, name, scope[name])
+            scope[name] = _intercepted(scope[name], _call_mapped_function)
+        for scope, (name, shadow) in itertools.product(_scopes(model, functions), SHADOWS.items()):
+            if name not in scope:
+                stack.callback(scope.pop, name)
+                scope[name] = shadow
+        yield
+
+
+def _scopes(model: Any, functions: Iterable[FunctionType]) -> list[dict[str, Any]]:
+    """The globals of the code that the model is written in."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    names = {base.__module__ for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
+    theirs = [
+        name for name in names if name in sys.modules and not name.startswith(("torch.", "acc."))
+    ]
+    return [*(vars(sys.modules[name]) for name in theirs), *(f.__globals__ for f in functions)]
+
+
+def _intercepted(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if active.recording is None:
+            return original(*args, **kwargs)
+        return handler(active.recording, original, args, kwargs)
+
+    return call
+
+
+def _mapped_globals(functions: Iterable[FunctionType]) -> list[tuple[dict[str, Any], str]]:
+    found = {
+        (id(function.__globals__), name): (function.__globals__, name)
+        for function in (functions if extensions.MAPPINGS else ())
+        for name in names_in(function.__code__)
+        if isinstance(value := function.__globals__.get(name), FunctionType)
+        and ("call_function", value) in extensions.MAPPINGS
+    }
+    return list(found.values())
+
+
+def _is_compiling(recorder: Any, original: Any, args: Any, kwargs: Any) -> bool:
+    """Libraries then skip their data-dependent shortcuts. The user's code runs as in eager."""
+    caller = sys._getframe(2)
+    in_transformers = caller.f_globals.get("__name__", "").startswith("transformers.")
+    return in_transformers or not is_users(caller.f_code)
+
+
+def _new_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    generator = original(*args, **kwargs)
+    if all(seed is None for seed in (*args, *kwargs.values())) and is_users(user_frame().f_code):
+        raise recorder.tape.refuse(
+            "the model makes a NumPy generator with no seed, so one draw would be frozen into "
+            "the graph",
+            "use torch.rand, or put the module that draws in leaf_module_list",
+        )
+    return generator
+
+
+def _call_module(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    return recorder.call_module(args[0], functools.partial(original, args[0]), args[1:], kwargs)
+
+
+def _set_attribute(recorder: Any, original: Any, args: Any, kwargs: Any) -> None:
+    recorder.written_at[args[1]] = recorder.tape.source()
+    original(*args, **kwargs)
+
+
+def _call_script(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    function, *rest = args
+    target = Call(function, function.name)
+    return record_opaque(recorder, "call_function", target, function, tuple(rest), kwargs)
+
+
+def _call_unrecorded(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    with recorder.paused():
+        return original(*args, **kwargs)
+
+
+def _call_as_written(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    target = Call(original, original.__name__.strip("_"))
+    result = record_opaque(recorder, "call_function", target, original, args, kwargs)
+    return result.pin() if isinstance(result, tracked.Number) else result
+
+
+def _call_mapped_function(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    if not recorder.options.normalize or ("call_function", original) in recorder.options.blocked:
+        result = NotImplemented
+    else:
+        result = extensions.MAPPINGS["call_function", original].apply(args, kwargs)
+    if result is NotImplemented:
+        return record_opaque(recorder, "call_function", original, original, args, kwargs)
+    return result

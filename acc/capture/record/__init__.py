@@ -1,0 +1,1 @@
+"""Turning a running model's torch calls and sizes into nodes."""

@@ -1,0 +1,121 @@
+"""Recording a call that is not an acc op: it stays in the graph as it was written."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx
+
+from acc.calls import autocast
+from acc.capture.record import tracked
+from acc.capture.record.watch import OpaqueCall
+from acc.capture.state.backups import PythonRng
+from acc.ir import metadata, structure
+from acc.ir.registry import OPS
+from acc.shape_impls import shape_impl
+from acc.torch_private import no_torch_function, unbatched
+
+if TYPE_CHECKING:
+    from acc.capture.record.recorder import Recorder
+
+
+class Call:
+    """A target for a callable that fx cannot import by name, such as a scripted function."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.__name__ = function, name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+
+def record_opaque(
+    recorder: Recorder,
+    kind: str,
+    target: Any,
+    run: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    tape, watch = recorder.tape, recorder.watch
+    is_module = kind == "call_module"
+    receiver: tuple[Any, ...] = ()
+    if settings := autocast.settings():
+        if is_module:
+            receiver, target = (tape.attributes.used[target],), "__call__"
+        kind, target = "call_function", autocast.Autocast(target, settings)
+    leaves = list(structure.leaves((args, kwargs)))
+    generators = [leaf for leaf in leaves if isinstance(leaf, torch.Generator)]
+    with recorder.paused():
+        recorder.generators.before_draw(generators)
+    node = tape.add(kind, target, (*receiver, *args), kwargs)
+    if not is_module and any(map(_is_function, leaves)):
+        raise tape.refuse(
+            f"{metadata.target_name(node)} takes a function, whose effects cannot be recorded",
+            "put the module that makes this call in leaf_module_list",
+        )
+    operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    with recorder.paused():
+        values, named = recorder.placed(_real((args, kwargs)))
+    if recorder.on_meta:
+        run = shape_impl(target if kind == "call_function" and target in OPS else run)
+    before = list(structure.leaves((values, named)))
+
+    call = watch.call = OpaqueCall(list(map(unbatched, operands)))
+    # The call draws afresh on every run, so its draws freeze nothing.
+    python_rng = PythonRng(recorder.snapshot.generators)
+    try:
+        with recorder.activated(None):
+            result = run(*values, **named)
+    except BaseException:
+        tape.graph.erase_node(node)
+        raise
+    finally:
+        watch.call = None
+        call.random |= python_rng.restore()
+    after = structure.leaves((values, named))
+    if not structure.same_children(dict(enumerate(before)), dict(enumerate(after))):
+        raise tape.refuse(
+            f"{metadata.target_name(node)} is not traced, and changes a container that it is given",
+            "return the new container instead, or let the tracer see inside the call",
+        )
+
+    call.writes |= target is setattr
+    with recorder.paused():
+        recorder.generators.after_draw(generators)
+        if not call.writes and structure.tensors_in(result):
+            result = structure.map_leaves(result, lambda leaf: recorder.distinct(leaf, operands))
+        metadata.set_result(node, result)
+        aliases = metadata.shares_memory(result, operands)
+    metadata.note_behaviour(node, aliases=aliases, writes=call.writes, random=call.random)
+    if call.writes_outside:
+        recorder.outside_writes.add(node)
+    with no_torch_function():
+        return _bind(recorder, node, result)
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, functools.partial)
+
+
+def _real(arguments: Any) -> Any:
+    """Like `tracked.plain`, and also inside dataclasses and other objects."""
+    arguments = tracked.plain(arguments)
+    if any(isinstance(leaf, tracked.Number) for leaf in structure.leaves(arguments)):
+        return structure.map_leaves(arguments, tracked.plain)
+    return arguments
+
+
+def _bind(recorder: Recorder, node: fx.Node, result: Any) -> Any:
+    tape = recorder.tape
+    for tensor in structure.tensors_in(result):
+        tape.memory(tensor, made_here=False)  # the watch has noted all that the call allocated
+    if isinstance(result, torch.Generator):
+        return result
+    if isinstance(result, tuple | list):
+        tape.guard_length(node, len(result), "a number of results")
+    return tape.bind(result, node)

@@ -1,0 +1,96 @@
+"""Calls that ask about a tensor, or take its memory, and return no tensor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from acc import acc_ops
+from acc.capture.python import syntax
+from acc.capture.record import tracked
+from acc.ir.source import user_frame
+from acc.torch_private import qualified_op_name
+
+if TYPE_CHECKING:
+    from acc.capture.record.recorder import Recorder
+
+# These become acc ops even when nothing else is normalized, since guards are built on them.
+SIZES = frozenset("shape size numel nelement __len__ stride is_contiguous".split())
+VALUES = frozenset(
+    "item tolist equal allclose is_nonzero _assert sym_max sym_min sym_float "
+    "__bool__ __int__ __float__ __index__ __contains__".split()
+)
+
+# The guards on the call settle these, so their answers are constants.
+_RANK = frozenset("dim ndim ndimension".split())
+_DTYPE = frozenset("dtype result_type element_size itemsize".split())
+_SETTLED = frozenset(
+    "device get_device layout names is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mkldnn "
+    "is_nested is_sparse is_sparse_csr is_quantized is_floating_point is_complex is_signed "
+    "is_conj is_inference is_leaf requires_grad grad grad_fn _version can_cast promote_types "
+    "_set_grad_enabled _has_compatible_shallow_copy_type _parse_to __dir__ __hash__".split()
+)
+_AS_TEXT = frozenset("__repr__ __format__".split())
+_AS_MEMORY = frozenset(
+    "numpy __array__ __dlpack__ __reduce_ex__ storage untyped_storage data_ptr".split()
+)
+_AUTOGRAD = frozenset("backward grad".split())
+
+
+def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """The result of a query, or NotImplemented if the call is not one."""
+    tape = recorder.tape
+    if name in _AUTOGRAD and func.__name__ == name:
+        raise tape.refuse(
+            "the model computes gradients, and acc compiles inference only",
+            "put the module that does so in leaf_module_list",
+        )
+    if name == "device" and recorder.on_meta:
+        return torch.device("cpu")  # so that the graph is one for real inputs
+    if name in _DTYPE or (name == "type" and len(args) == 1 and not kwargs):
+        recorder.dtype_read_at = recorder.dtype_read_at or tape.source()
+    elif name in _RANK:
+        if origin := tape.origin_of(args[0]):
+            tape.node(origin)  # the rank of a squeezed tensor is guarded on first use
+    elif name == "tolist" and args[0].dim():
+        return _elements(recorder, args[0])
+    elif name in _AS_TEXT:
+        if not syntax.is_saying_something(user_frame()):
+            pin_contents(recorder, args[0])
+    elif name in _AS_MEMORY:
+        _check_export(recorder, name, args[0])
+    elif name not in _SETTLED and not (qualified_op_name(func) or "").startswith("profiler."):
+        return NotImplemented
+    if name == "_set_grad_enabled":
+        return func(*args, **kwargs)
+    with recorder.paused():
+        return func(*tracked.plain(args), **tracked.plain(kwargs))
+
+
+def _elements(recorder: Recorder, tensor: Tensor) -> Any:
+    with recorder:
+        hash(tensor.shape)  # the lists' lengths are Python's to see
+    return acc_ops.tolist(input=tensor)
+
+
+def _check_export(recorder: Recorder, name: str, tensor: Tensor) -> None:
+    tape = recorder.tape
+    if tape.is_computed(tensor) and tape.argument(tensor) in tape.from_inputs:
+        raise tape.refuse(
+            f"{name} takes a tensor that depends on an input out of torch, where what happens "
+            "to it cannot be recorded",
+            "use torch ops, or put the module in leaf_module_list",
+        )
+    if name in ("numpy", "__array__"):
+        pin_contents(recorder, tensor)
+
+
+def pin_contents(recorder: Recorder, tensor: Tensor) -> None:
+    if tensor.is_meta:
+        return
+    with recorder.paused():
+        seen = tensor.detach().clone()
+    recorder.name_constant(seen, "seen")
+    bool(acc_ops.equal(input=tensor, other=seen))

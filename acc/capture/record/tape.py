@@ -1,0 +1,319 @@
+"""The graph being recorded, and which node stands for each value that the model holds."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from acc import acc_ops
+from acc.calls.results import build_object
+from acc.capture.record import tracked
+from acc.capture.record.attributes import Attributes
+from acc.capture.record.templates import template_of
+from acc.errors import TraceError
+from acc.ir import facts, metadata, structure
+from acc.ir.registry import Trait
+from acc.ir.source import Source
+from acc.torch_private import no_torch_function, storage_of
+
+_LITERALS = frozenset(
+    {*structure.SCALARS, type(...), torch.layout, torch.memory_format, torch.qscheme}
+)
+
+
+@dataclass(eq=False)
+class Element:
+    """A part of a node's result. It gets a node of its own only if the model uses it."""
+
+    whole: Origin
+    key: Any
+    described: facts.Described
+    value: Any  # if it has no tensors
+    node: fx.Node | None = None
+
+
+Origin = fx.Node | Element
+
+
+@dataclass
+class Memory:
+    """What is known of one storage."""
+
+    made_here: bool  # allocated during the trace, so that nothing outside can see a write
+    views: dict[Any, Origin] = field(default_factory=dict)  # by geometry
+
+
+class Tape:
+    def __init__(self, attributes: Attributes, *, normalized: bool) -> None:
+        self.graph = fx.Graph()
+        self.attributes = attributes
+        self.normalized = normalized
+        self.module_path = ""
+        self.called = ""
+        self.failure: TraceError | None = None
+        self.fixed_source: Source | None = None  # set while an existing graph is replayed
+        self.check: Any = None  # the rewritten check whose condition is being evaluated
+        self.from_inputs: set[fx.Node] = set()  # nodes that depend on an input's elements
+        self.from_sizes: set[fx.Node] = set()  # nodes that depend on an input's sizes
+        self.read_later: list[Origin] = []  # tracked numbers that a later trace read
+        self.last_tuple: tuple[Any, fx.Node] | None = None
+        self.strangers: list[tuple[weakref.ref[Tensor], Source]] = []
+        self._origins: dict[int, tuple[Callable[[], Any], Origin]] = {}
+        self._adopted: dict[int, tuple[Callable[[], Any], Origin]] = {}
+        self._memory: dict[int, tuple[weakref.ref[Any], Memory]] = {}
+        self._guards_on_use: dict[fx.Node, Callable[[], None]] = {}
+        self._pinned: set[fx.Node] = set()
+
+    def source(self) -> Source:
+        return self.fixed_source or Source.of_caller(self.module_path)
+
+    def refuse(self, what: str, hint: str) -> TraceError:
+        """An error that ends the trace even if the model, or C++, catches it."""
+        self.failure = TraceError(what, self.source(), hint)
+        return self.failure
+
+    # Nodes
+
+    def add(self, op: str, target: Any, args: Any = (), kwargs: Any = None) -> fx.Node:
+        """Append a node whose arguments are values that the model holds."""
+        name = f"{target}_value" if target == "self" else None
+        if isinstance(target, str) and not target.isascii():
+            name = op  # fx would keep letters that Python normalizes
+        node = self.graph.create_node(
+            op, target, self.argument(tuple(args)), self.argument(kwargs or {}), name
+        )
+        metadata.set_source(node, self.source())
+        if self.called and op.startswith("call_"):
+            facts.called[node] = self.called
+        operands = node.all_input_nodes
+        if op == "placeholder" or not self.from_inputs.isdisjoint(operands):
+            (self.from_sizes if target is acc_ops.size else self.from_inputs).add(node)
+        elif not self.from_sizes.isdisjoint(operands):
+            self.from_sizes.add(node)
+        reads_values = metadata.traits(node) & (Trait.READS_VALUES | Trait.OPAQUE)
+        if reads_values or any(o in facts.from_values and o in facts.value for o in operands):
+            facts.from_values.add(node)
+        return node
+
+    def call(self, op: Callable[..., Any], result: Any, /, **kwargs: Any) -> fx.Node:
+        node = self.add("call_function", op, kwargs=kwargs)
+        with no_torch_function():
+            metadata.set_result(node, result)
+        return node
+
+    def node(self, origin: Origin, *, used: bool = True) -> fx.Node:
+        """The node of an origin. `used` is false if the value is only being returned."""
+        if isinstance(origin, Element):
+            origin.node = origin.node or self._extract(origin)
+            return origin.node
+        if used and (emit := self._guards_on_use.pop(origin, None)):
+            check, self.check = self.check, None  # it must outlive a check that is removed
+            emit()
+            self.check = check
+        return origin
+
+    def element(self, whole: Origin, key: Any, value: Any) -> Element:
+        with no_torch_function():
+            described = metadata.describe(value)
+        return Element(whole, key, described, value if described is None else None)
+
+    def _extract(self, element: Element) -> fx.Node:
+        whole, key = self.node(element.whole), element.key
+        is_field = isinstance(key, structure.Field)
+        if not self.normalized:
+            access = (getattr, (whole, key.name)) if is_field else (operator.getitem, (whole, key))
+            node = self.add("call_function", *access)
+            facts.pure.add(node)
+        elif is_field:
+            node = self.add(
+                "call_function", acc_ops.attribute, (), {"input": whole, "name": key.name}
+            )
+        else:
+            node = self.add("call_function", acc_ops.getitem, (), {"input": whole, "idx": key})
+        if element.described is None:
+            metadata.set_value(node, element.value)
+        else:
+            metadata.set_described(node, element.described)
+            metadata.note_behaviour(node, aliases=True)
+        if whole in facts.from_values:
+            facts.from_values.add(node)
+        elif not self.normalized:
+            facts.from_values.discard(node)
+        return node
+
+    # Guards and Python arithmetic
+
+    def guard(self, origin: Origin, expected: Any, what: str | None = None) -> None:
+        node = self.node(origin)
+        if node in self._pinned:
+            return
+        what = what or ("a tensor's value" if node in facts.from_values else "a size")
+        kwargs = {"value": node, "expected": expected, "what": what, "at": str(self.source())}
+        guard = self.add("call_function", acc_ops.guard, (), kwargs)
+        if self.check is None or self.check.kind is None:
+            self._pinned.add(node)
+        else:
+            metadata.set_check(guard, self.check.kind)
+
+    def guard_length(self, node: fx.Node, length: int, what: str) -> None:
+        self.guard(self.call(acc_ops.scalar, length, op="len", operands=(node,)), length, what)
+
+    def guard_on_use(self, node: fx.Node, emit: Callable[[], None]) -> None:
+        """Put off a guard that does not matter if the node's result is only returned."""
+        self._guards_on_use[node] = emit
+
+    def scalar(self, name: str, operands: tuple[Any, ...], value: Any) -> Any:
+        return self.bind(value, self.call(acc_ops.scalar, value, op=name, operands=operands))
+
+    def _decide(self, value: bool, origin: Origin) -> Any:
+        if self.check is not None and self.check.defers():
+            return tracked.Bool(value, origin, self)
+        self.guard(origin, value, _condition(self.node(origin)))
+        return value
+
+    # From results to the values that the model is handed
+
+    def bind(self, value: Any, origin: Origin) -> Any:
+        """Note where `value` came from, and return what the model should hold instead."""
+        if isinstance(value, Tensor):
+            self.bind_tensor(value, origin)
+        elif isinstance(value, bool):
+            return self._decide(value, origin)
+        elif isinstance(value, int | float):
+            return (tracked.Int if isinstance(value, int) else tracked.Float)(value, origin, self)
+        elif (parts := structure.children(value)) is not None:
+            return self._bind_container(value, parts, origin)
+        elif isinstance(value, torch.ScriptObject):
+            self._origins[id(value)] = (lambda: value, origin)
+        elif value is not None and not callable(value):
+            self.guard(origin, value, "the result of a call")
+        return value
+
+    def _bind_container(self, value: Any, parts: dict[Any, Any], origin: Origin) -> Any:
+        bound = {k: self.bind(part, self.element(origin, k, part)) for k, part in parts.items()}
+        if isinstance(value, torch.Size):
+            size = tracked.Size(bound.values())
+            size.origin, size.tape = origin, self
+            return size
+        return structure.rebuild(type(value), bound)
+
+    def bind_tensor(self, tensor: Tensor, origin: Origin, *, made_here: bool = True) -> None:
+        self._origins[id(tensor)] = (weakref.ref(tensor), origin)
+        with no_torch_function():
+            if memory := self.memory(tensor, made_here=made_here):
+                memory.views[_geometry(tensor)] = origin
+
+    def memory(self, tensor: Tensor, *, made_here: bool | None = None) -> Memory | None:
+        """The record of a tensor's storage. Passing `made_here` starts one if there is none."""
+        if (storage := storage_of(tensor)) is None:
+            return None
+        known = self._memory.get(id(storage))
+        if known and known[0]() is storage:
+            return known[1]
+        if made_here is None:
+            return None
+        self._memory[id(storage)] = (weakref.ref(storage), memory := Memory(made_here))
+        return memory
+
+    def origin_of(self, value: Any) -> Origin | None:
+        known = self._origins.get(id(value))
+        return known[1] if known and known[0]() is value else None
+
+    def constant_of(self, tensor: Tensor) -> Origin | None:
+        """What stood for a tensor of the model's before any write to it."""
+        known = self._adopted.get(id(tensor))
+        return known[1] if known and known[0]() is tensor else None
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        """Whether a tensor is an input or a result, as opposed to a constant."""
+        origin = self.origin_of(tensor)
+        return origin is not None and getattr(origin, "op", None) != "get_attr"
+
+    # From the values that the model holds to arguments
+
+    def argument(self, value: Any, *, used: bool = True) -> Any:
+        cls = type(value)
+        if cls in _LITERALS or cls is fx.Node:
+            return value
+        if isinstance(value, Tensor):
+            return self.node(self.origin_of(value) or self._adopt(value), used=used)
+        if isinstance(value, tracked.Number):
+            return self.node(value.origin) if value.live else value.value
+        if isinstance(value, np.generic):
+            return value.item()
+        if cls is slice:
+            return slice(*map(self.argument, (value.start, value.stop, value.step)))
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return tuple.__new__(cls, map(self.argument, value))
+        if isinstance(value, tuple | list):
+            return (list if isinstance(value, list) else tuple)(map(self.argument, value))
+        if value.__class__ in (dict, fx.immutable_collections.immutable_dict):
+            return {key: self.argument(item) for key, item in value.items()}
+        return self._object(value)
+
+    def _object(self, value: Any) -> fx.Node:
+        """A node for an argument that fx cannot write down, such as a dataclass."""
+        if origin := self.origin_of(value):
+            return self.node(origin)
+        nodes: list[fx.Node] = []
+        template = template_of(value, self, nodes) if structure.children(value) else None
+        if not nodes:
+            return self.add("get_attr", self.attributes.use(value))
+        return self.add("call_function", build_object, (self._constant(template), nodes))
+
+    def _constant(self, value: Any) -> fx.Node:
+        node = self.add("get_attr", self.attributes.use(value))
+        if isinstance(value, Tensor):
+            metadata.set_result(node, value)
+        return node
+
+    def _adopt(self, tensor: Tensor) -> Origin:
+        """The origin of a tensor that no recorded call returned."""
+        with no_torch_function():
+            memory = self.memory(tensor)
+            if self.attributes.path_of(tensor) is not None:
+                origin: Origin = self._constant(tensor)
+            elif memory and _geometry(tensor) in memory.views:  # nn.Parameter(x), as_subclass
+                origin = memory.views[_geometry(tensor)]
+            elif memory and memory.made_here and memory.views:
+                raise self.refuse(
+                    "this tensor is a view that was made where the tracer cannot see it",
+                    "make it with a torch op, or put its module in leaf_module_list",
+                )
+            elif memory and memory.made_here:  # torch.Tensor([...]), from_numpy: new on each call
+                literal = self._constant(tensor.detach().clone())
+                facts.literal.add(literal)
+                origin = self.call(acc_ops.clone, tensor, input=literal, memory_format=None)
+            else:
+                self.strangers.append((weakref.ref(tensor), self.source()))
+                same = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+                origin = self._constant(same)
+            self.bind_tensor(tensor, origin, made_here=False)
+            self._adopted[id(tensor)] = self._origins[id(tensor)]
+        return origin
+
+
+def _geometry(tensor: Tensor) -> Any:
+    if tensor.is_nested:
+        return None
+    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
+_SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+
+def _condition(node: fx.Node) -> str | None:
+    """A comparison with its operands as they were when traced, for a guard's message."""
+    symbol = _SYMBOLS.get(str(node.kwargs.get("op"))) if node.target is acc_ops.scalar else None
+    if symbol is None:
+        return None
+    left, right = fx.map_arg(node.kwargs["operands"], lambda operand: facts.value.get(operand))  # type: ignore[misc]
+    kind = "values" if node in facts.from_values else "sizes"
+    return f"a comparison of {kind} (traced as {left!r} {symbol} {right!r})"

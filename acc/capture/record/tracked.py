@@ -1,0 +1,289 @@
+"""The numbers and sizes that a model sees while it is traced.
+
+Each is its real value plus the node that computes it. Arithmetic adds nodes. When Python needs
+the value itself (`if`, `range`, a list index), a guard pins it. Numbers subclass `torch.SymInt`
+and its siblings, since torch accepts those as sizes and Python cannot read one unnoticed, as it
+can a subclass of `int`. Once its trace has ended, a tracked value acts as the plain one.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from acc.acc_ops.scalars import SCALAR_FUNCTIONS
+from acc.capture.python import syntax
+from acc.ir.registry import active
+from acc.ir.source import user_frame
+from acc.torch_private import register_as_dict
+
+if TYPE_CHECKING:
+    from acc.capture.record.tape import Origin, Tape
+
+
+class Number:
+    def __init__(self, value: Any, origin: Origin, tape: Tape) -> None:
+        self.value, self.origin, self.tape = value, origin, tape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)  # so that isinstance(n, int) holds
+
+    @property
+    def live(self) -> bool:
+        """Whether the trace that made it is the one that this thread is recording."""
+        if active.recording is None:
+            return False
+        if self.tape is not active.recording.tape:
+            self.tape.read_later.append(self.origin)
+            return False
+        return True
+
+    def pin(self) -> Any:
+        if self.live:
+            self.tape.guard(self.origin, self.value)
+        return self.value
+
+    @property
+    def node(self) -> _Constant:
+        """What torch's C++ reads, when it meets the number outside any recorded call."""
+        return _Constant(self.pin())
+
+    def _text(self) -> Any:
+        return self.value if syntax.is_saying_something(user_frame()) else self.pin()
+
+    def __repr__(self) -> str:
+        return repr(self._text())
+
+    __str__ = __repr__
+
+    def __format__(self, spec: str) -> str:
+        return format(self._text(), spec)
+
+    def __bool__(self) -> bool:
+        return bool(self.pin() if isinstance(self.value, bool) else self != 0)
+
+    def __index__(self) -> int:
+        return operator.index(self.pin())
+
+    def __int__(self) -> int:
+        return int(self.pin())
+
+    def __float__(self) -> float:
+        return float(self.pin())
+
+    def __hash__(self) -> int:
+        return hash(self.pin())
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self.pin(), dtype)
+
+    def __deepcopy__(self, memo: Any) -> Number:
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(self.value), (self.pin(),)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __pos__(self) -> Number:
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.value, name):
+            raise AttributeError(f"{type(self.value).__name__!r} object has no attribute {name!r}")
+        return getattr(self.pin(), name)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    function = SCALAR_FUNCTIONS[name]
+
+    def method(self: Number, *others: Any) -> Any:
+        if any(isinstance(other, torch.Tensor) for other in others):
+            return NotImplemented
+        operands = (*others, self) if reflected else (self, *others)
+        if all(other.__class__ in (bool, int, float) for other in others):
+            return compute(name, *operands)
+        if name in ("eq", "ne") and isinstance(others[0], str | type(None)):
+            return NotImplemented
+        return function(*(x.pin() if x is self else x for x in operands))
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow lshift rshift and_ or_ xor".split():
+    setattr(Number, f"__{_name.rstrip('_')}__", _operator(_name))
+    setattr(Number, f"__r{_name.rstrip('_')}__", _operator(_name, reflected=True))
+for _name in "eq ne lt le gt ge neg abs invert ceil floor trunc round".split():
+    setattr(Number, f"__{_name}__", _operator(_name))
+
+
+class Int(Number, torch.SymInt):  # type: ignore[misc]
+    def bit_length(self) -> Any:
+        return self.pin().bit_length()
+
+
+class Float(Number, torch.SymFloat):  # type: ignore[misc]
+    def is_integer(self) -> Any:
+        return self.pin().is_integer()
+
+
+class Bool(Number):
+    """The condition of a check, which becomes a node instead of a guard."""
+
+
+class _Constant:
+    """The little of torch's SymNode interface that C++ needs to read a known number."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def is_int(self) -> bool:
+        return isinstance(self.value, int)
+
+    def is_float(self) -> bool:
+        return isinstance(self.value, float)
+
+    def is_nested_int(self) -> bool:
+        return False
+
+    def maybe_as_int(self, *where: Any) -> Any:
+        return self.value
+
+    int_ = guard_int = constant_int = guard_float = maybe_as_int
+
+
+def compute(name: str, *operands: Any) -> Any:
+    """One of `SCALAR_FUNCTIONS`, recorded if any operand is being tracked."""
+    value = SCALAR_FUNCTIONS[name](*plain(operands))
+    tape = next((number.tape for number in _numbers(operands) if number.live), None)
+    return value if tape is None else tape.scalar(name, operands, value)
+
+
+def _numbers(value: Any) -> Iterator[Number]:
+    if isinstance(value, Number):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _numbers(item)
+
+
+class Size(tuple[Any, ...]):
+    """A `torch.Size` of tracked numbers."""
+
+    origin: Origin | None = None  # set on a whole size, which a tracked number can index
+    tape: Tape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return torch.Size
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, Number) and self.origin and index.live and index.tape is self.tape:
+            value = plain(self)[index.value]
+            return self.tape.bind(value, self.tape.element(self.origin, index, value))
+        item = super().__getitem__(index)
+        return Size(item) if isinstance(index, slice) else item
+
+    def __add__(self, other: Any) -> Any:
+        return Size((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __eq__(self, other: object) -> Any:
+        if not isinstance(other, tuple) or len(other) != len(self):
+            return False
+        return compute("eq", tuple(self), tuple(other))
+
+    def __ne__(self, other: object) -> Any:
+        if not isinstance(other, tuple) or len(other) != len(self):
+            return True
+        return compute("ne", tuple(self), tuple(other))
+
+    __hash__ = tuple.__hash__
+
+    def __repr__(self) -> str:
+        return f"torch.Size({list(self)})"
+
+    def __deepcopy__(self, memo: Any) -> Size:
+        return self
+
+    def __reduce__(self) -> Any:
+        return torch.Size, (tuple(map(int, self)),)
+
+    def numel(self) -> Any:
+        return functools.reduce(operator.mul, self) if self else 1
+
+
+class Parts(tuple[Any, ...]):
+    """A tuple whose length depends on sizes. Looking at it guards that length."""
+
+    on_read: Callable[[], Any]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return tuple
+
+    def __len__(self) -> int:
+        self.on_read()
+        return super().__len__()
+
+    def __iter__(self) -> Iterator[Any]:
+        self.on_read()
+        return super().__iter__()
+
+
+class WatchedDict(dict[Any, Any]):
+    """A dict argument. Only if the model goes through it in order must later calls keep that."""
+
+    order_was_read = False
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return dict
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (list(self.items()),)
+
+
+def _noting_order(name: str) -> Callable[..., Any]:
+    def method(self: WatchedDict) -> Any:
+        self.order_was_read = True
+        return getattr(dict, name)(self)
+
+    return method
+
+
+for _name in ("__iter__", "__reversed__", "keys", "values", "items", "popitem", "copy"):
+    setattr(WatchedDict, _name, _noting_order(_name))
+register_as_dict(WatchedDict)
+DISGUISED = (Number, Size, Parts, WatchedDict)  # their `__class__` is the one that eager has
+
+
+def plain(value: Any) -> Any:
+    """A call's argument with the real values in place of the tracked ones."""
+    cls = type(value)
+    if cls is tuple or cls is Parts:
+        return tuple([plain(item) for item in value])
+    if cls is list:
+        return [plain(item) for item in value]
+    if cls is dict or cls is WatchedDict:
+        return {key: plain(item) for key, item in value.items()}
+    if cls is slice:
+        return slice(plain(value.start), plain(value.stop), plain(value.step))
+    if cls is Size or cls is torch.Size:
+        return torch.Size([plain(item) for item in value])
+    if issubclass(cls, Number):
+        return value.value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return tuple.__new__(cls, map(plain, value))
+    if isinstance(value, list | dict) and cls.__module__ == "torch.fx.immutable_collections":
+        return plain(list(value) if isinstance(value, list) else dict(value))
+    return value

@@ -1,0 +1,81 @@
+"""A second pair of eyes, below the recorder, on the ops that reach torch's dispatcher.
+
+Inside an opaque call it learns what the call writes, in time to save the old values.
+Anywhere else, an op that gets this far was missed by the recorder, and must not be allowed to
+turn an input into a constant.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from acc.capture.record.tape import Tape
+from acc.capture.state.backups import Backups
+from acc.ir import metadata, structure
+from acc.torch_private import DispatchMode, no_torch_function, written_operands
+
+_MAKE_A_LEAF = "put the module in leaf_module_list, and pass it every tensor that it reads"
+
+
+@dataclass
+class OpaqueCall:
+    operands: list[Tensor]
+    writes: bool = False
+    writes_outside: bool = False
+    random: bool = False
+
+
+class Watch(DispatchMode):
+    def __init__(self, tape: Tape, backups: Backups) -> None:
+        super().__init__()
+        self.tape, self.backups = tape, backups
+        self.call: OpaqueCall | None = None
+
+    def before_write(self, tensor: Tensor) -> bool:
+        """Save `tensor` if it outlives the trace. Returns whether it does."""
+        memory = self.tape.memory(tensor)
+        outside = memory is None or not memory.made_here
+        if outside:
+            self.backups.save(tensor)
+        return outside
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with no_torch_function():
+            operands = structure.tensors_in((args, kwargs))
+            for tensor in written_operands(func, args, kwargs):
+                outside = self.before_write(tensor)
+                if self.call and (outside or metadata.shares_memory(tensor, self.call.operands)):
+                    self.call.writes = True
+                    self.call.writes_outside |= outside
+            result = func(*args, **kwargs)
+            if self.call is None:
+                self._check_missed(func, operands, result)
+            else:
+                self.call.random |= torch.Tag.nondeterministic_seeded in func.tags
+                self._check_hidden_operands(self.call, operands)
+            if "lift_fresh" in func.__name__ or not metadata.shares_memory(result, operands):
+                for tensor in structure.tensors_in(result):
+                    self.tape.memory(tensor, made_here=True)
+        return result
+
+    def _check_missed(self, func: Any, operands: list[Tensor], result: Any) -> None:
+        tape = self.tape
+        known = [t for t in operands if tape.origin_of(t) or tape.attributes.path_of(t)]
+        if func.is_view and known and isinstance(result, Tensor):
+            if result.shape == known[0].shape and result.stride() == known[0].stride():
+                tape.bind_tensor(result, tape.argument(known[0]))
+                return
+        if known or torch.Tag.nondeterministic_seeded in func.tags:
+            what = f"{func} was called where the tracer cannot record it (from C++?)"
+            raise tape.refuse(what, _MAKE_A_LEAF)
+
+    def _check_hidden_operands(self, call: OpaqueCall, operands: list[Tensor]) -> None:
+        for tensor in operands:
+            if self.tape.is_computed(tensor) and not metadata.shares_memory(tensor, call.operands):
+                what = "this call reads a computed tensor that is not among its arguments"
+                raise self.tape.refuse(what, _MAKE_A_LEAF)

@@ -1,0 +1,1 @@
+"""Finding, and putting back, what a run of the model changes."""

@@ -1,0 +1,135 @@
+"""Writing a lowered model as one file in its backend's own format."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from acc.calls.patterns import ContainerPattern, TensorPattern
+from acc.calls.results import Build, Output
+from acc.errors import UnsupportedOpError, UsageError
+from acc.ir import facts, metadata, structure
+from acc.ir.registry import Trait
+from acc.ir.source import Source
+from acc.traced import TracedModule
+from lowering.build import partition
+from lowering.build.stitch import convert
+from lowering.kit.backend import Backend, Builder
+from lowering.kit.weights import Weights
+from passes.core import analysis, derived
+from passes.core.builder import env_of
+
+
+def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str]) -> None:
+    path, convention = Path(path), module.convention
+    if getattr(backend.builder, "export", Builder.export) is Builder.export:
+        raise UsageError(
+            f"the {backend.name} backend has no file format",
+            Source.of_caller(),
+            'lower with backend="onnx"',
+        )
+    if not path.parent.is_dir() or path.is_dir():
+        raise UsageError(
+            f"{str(path)!r} cannot be written as a file",
+            Source.of_caller(),
+            "name a file in a folder that exists",
+        )
+    _refuse_what_a_file_cannot_hold(module, backend)
+
+    graph = module.graph
+    nodes = [
+        n
+        for n in graph.nodes
+        if n.op == "call_function" and n in facts.tensor_meta and n not in derived.argument
+    ]
+    nodes = [node for node in nodes if not analysis.is_constant(node)]
+    inputs = sorted(
+        (n for n in graph.nodes if n in facts.input_index), key=lambda n: facts.input_index[n]
+    )
+    # A `ModelOutput` has each of its tensors twice, as an item and as an attribute.
+    results: Any = graph.output_node().args[0]
+    outputs = dict.fromkeys(
+        zip(results, map(_name, _tensor_paths(convention.result, ())), strict=True)
+    )
+    symbols = partition.bind_symbols(module, nodes, inputs)
+    whole = partition.Partition(nodes, inputs, [node for node, _ in outputs], symbols)
+
+    input_paths = [
+        p for name, pattern in convention.patterns.items() for p in _tensor_paths(pattern, (name,))
+    ]
+    names = _unique([*map(_name, input_paths), *(name for _, name in outputs)])
+    convert(whole, backend).export(
+        path, Weights(module), names[: len(inputs)], names[len(inputs) :]
+    )
+
+
+def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> None:
+    def refuse(what: str, at: Any, hint: str) -> UnsupportedOpError:
+        return UnsupportedOpError(
+            f"the model cannot be written as one {backend.name} file: {what}", at, hint
+        )
+
+    convention = module.convention
+    stateless = "pass the state in as an argument, and return its new value"
+    for state in convention.state:
+        raise refuse(f"it writes {state.slot.name}", state.written_at, stateless)
+    if convention.updates:
+        raise refuse("it changes a container that it is given", convention.defined_at, stateless)
+    for node in module.graph.nodes:
+        source, traits = facts.source[node], metadata.traits(node)
+        if analysis.is_write_back(node):
+            written = analysis.argument(node, "input")
+            name = written.target if written.op == "get_attr" else written.name
+            raise refuse(f"it changes {name} in place", source, stateless)
+        if traits & Trait.RAISES and (node in facts.from_values or node.op == "call_module"):
+            hint = "make the choice with tensor ops (torch.where)"
+            raise refuse("it has a guard or check on a tensor's value", source, hint)
+    for condition, at in env_of(module).choices.items():
+        hint = "narrow the Dims in dynamic_shapes until that always holds"
+        raise refuse(f"it has a guard that {condition}", at, hint)
+    for node in module.graph.nodes:
+        computes = (
+            node.op.startswith("call_")
+            and not analysis.is_element(node)
+            and not analysis.is_constant(node)
+        )
+        if computes and (node in facts.tensor_meta or metadata.traits(node) & Trait.OPAQUE):
+            if reason := backend.refusal(node):
+                raise refuse(
+                    f"{metadata.target_name(node)} would run in PyTorch, since {reason}",
+                    facts.source[node],
+                    "write it with other ops",
+                )
+    results: Any = module.graph.output_node().args[0]
+    if not results or not all(map(metadata.is_tensor, results)):
+        what = "a Python number that it computes" if results else "no tensor"
+        raise refuse(f"it returns {what}", convention.defined_at, "return tensors")
+
+
+def _tensor_paths(tree: Any, path: structure.Path) -> Iterator[structure.Path]:
+    """Where the tensors are in a pattern of arguments or a template of results, in their order."""
+    if isinstance(tree, TensorPattern | Output):
+        yield path
+    elif isinstance(tree, ContainerPattern | Build):
+        fields = getattr(tree.cls, "_fields", None)
+        for key, part in tree.parts.items():
+            yield from _tensor_paths(
+                part, (*path, fields[key] if fields else getattr(key, "name", key))
+            )
+
+
+def _name(path: structure.Path) -> str:
+    steps = path if path and isinstance(path[0], str) else ("output", *path)
+    return re.sub(r"\W", "_", "_".join(map(str, steps)))
+
+
+def _unique(names: list[str]) -> list[str]:
+    taken: list[str] = []
+    for name in names:
+        while name in taken:
+            name += "_"
+        taken.append(name)
+    return taken

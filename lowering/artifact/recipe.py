@@ -1,0 +1,135 @@
+"""All that it takes to build a lowered module again, on any machine.
+
+It holds the graph as it was captured, not as the passes left it. So a saved or pickled model
+depends on the acc ops alone, and gains from every later improvement of the passes and backends.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+
+from acc.calls.convention import Convention
+from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern
+from acc.calls.results import Output, Template
+from acc.ir import codec, facts
+from acc.ir.source import Source
+from acc.traced import TracedModule
+from lowering.artifact import portable
+from lowering.kit.backend import Backend
+from lowering.runtime.refit import StateKeys
+from passes import PassManager
+from passes.core import derived
+from passes.core.builder import env_of
+from passes.optimize.cleanup import note_removed_checks
+from passes.shapes import evaluate, shape_of
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `lower` that decide what is built."""
+
+    backend: str | Backend
+    precision: str | None
+    fallback: bool
+    keep_checks: bool
+    min_partition_size: int
+    leave_to_pytorch: tuple[Callable[..., Any], ...]
+    edit_passes: Callable[[PassManager], object] | None
+
+
+@dataclass(frozen=True)
+class DynamicSize:
+    """Dim `dim` of the call's tensor number `input` is `scale * symbol + offset`."""
+
+    input: int
+    dim: int
+    symbol: str
+    min: int
+    max: int | None
+    scale: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    nodes: list[codec.NodeRecord]
+    objects: dict[str, Any]  # the model's own weights, by path
+    convention: Convention
+    removed_checks: tuple[Source, ...]
+    keys: StateKeys
+    settings: Settings
+    dynamic: tuple[DynamicSize, ...] = ()
+
+    @classmethod
+    def of(cls, captured: TracedModule, keys: StateKeys, settings: Settings) -> Recipe:
+        removed = derived.removed_checks.get(captured, ())
+        nodes, convention = codec.encode(captured.graph), captured.convention.copy()
+        return cls(nodes, captured.objects(), convention, removed, keys, settings)
+
+    def captured(self) -> TracedModule:
+        """A fresh graph, for passes to edit."""
+        module = TracedModule(codec.decode(self.nodes), self.objects, self.convention.copy())
+        note_removed_checks(module, self.removed_checks)
+        return module
+
+    def dynamic_shapes(self) -> dict[str, Any]:
+        """`dynamic`, spelled as `lower` takes it."""
+        symbols: dict[str, Any] = {}
+        dims: dict[int, dict[int, Any]] = {}
+        for size in self.dynamic:
+            if size.symbol not in symbols:
+                symbols[size.symbol] = torch.export.Dim(size.symbol, min=size.min, max=size.max)
+            dim = symbols[size.symbol]
+            dim = dim if size.scale == 1 else size.scale * dim
+            dims.setdefault(size.input, {})[size.dim] = dim + size.offset if size.offset else dim
+        positions = iter(range(len(self.convention.tensor_patterns())))
+
+        def spelled(pattern: Pattern) -> Any:
+            if isinstance(pattern, ContainerPattern):
+                return {getattr(k, "name", k): spelled(part) for k, part in pattern.parts.items()}
+            return dims.get(next(positions)) if isinstance(pattern, TensorPattern) else None
+
+        return {name: spelled(self.convention.patterns[name]) for name in self.convention.inputs}
+
+    def __reduce__(self) -> Any:
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts["convention"] = replace(self.convention, result=Output(0))
+        parts["settings"] = replace(self.settings, backend=portable.backend(self.settings.backend))
+        return _restore, (parts, portable.result(self.convention.result))
+
+
+def _restore(parts: dict[str, Any], result: Template) -> Recipe:
+    return Recipe(**parts | {"convention": replace(parts["convention"], result=result)})
+
+
+def dynamic_sizes(optimized: TracedModule) -> tuple[DynamicSize, ...]:
+    """What `dynamic_shapes` came to. Unlike torch's `Dim`s, these are plain data."""
+    ranges = env_of(optimized).ranges
+    names = dict(zip(ranges, _identifiers(symbol.name for symbol in ranges), strict=True))
+    found = []
+    for node in (node for node in optimized.graph.nodes if node in facts.input_index):
+        for dim, size in enumerate(shape_of(node)):
+            for symbol in getattr(size, "free_symbols", ()):
+                low, high = ranges[symbol]
+                offset, at_one = (evaluate(size, {symbol: value}) for value in (0, 1))
+                limits = int(low), None if math.isinf(high) else int(high)
+                where = facts.input_index[node], dim
+                found.append(DynamicSize(*where, names[symbol], *limits, at_one - offset, offset))
+    return tuple(found)
+
+
+def _identifiers(names: Iterable[str]) -> list[str]:
+    """The symbol of a `Dim.AUTO` has a name such as `x.shape[0]`, which no `Dim` may have."""
+    taken: list[str] = []
+    for name in names:
+        name = name if name.isidentifier() else re.sub(r"\W+", "_", name).rstrip("_")
+        while name in taken:
+            name += "_"
+        taken.append(name)
+    return taken

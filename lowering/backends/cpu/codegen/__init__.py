@@ -1,0 +1,1 @@
+"""A schedule as C: its loops, its steps, and where each tensor lies in the arena."""

@@ -1,0 +1,83 @@
+"""Constant weights in the layouts that the kernels read. kernels.h describes each.
+
+The functions of tensors return views where they can, so that the one copy made is the last.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lowering.loops.arrays import Array
+from lowering.loops.loop_builder import LoopBuilder
+
+# G of F(m, 3): each row evaluates the filter at one point. The points are 0, 1, -1, then 2 and
+# -2 for m = 4, then infinity, and must match the transforms in winograd.c.
+_FILTER_TRANSFORMS = {
+    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
+    4: [
+        [1 / 4, 0, 0],
+        [-1 / 6, -1 / 6, -1 / 6],
+        [-1 / 6, 1 / 6, -1 / 6],
+        [1 / 24, 1 / 12, 1 / 6],
+        [1 / 24, -1 / 12, 1 / 6],
+        [0, 0, 1],
+    ],
+}
+
+
+def _count(weight: Array, out_channels: int, groups: int, panel: int) -> int:
+    panels = groups * math.ceil(out_channels / groups / panel)
+    return int(panels * panel * (math.prod(weight.shape) // out_channels))
+
+
+def direct(
+    b: LoopBuilder, weight: Array, groups: int, panel: int, *, is_transposed: bool = False
+) -> Array:
+    """`weight` is [out][in][taps...]. If it is transposed, it is [in][out][taps...], and each tap
+    counts as an output channel."""
+    out_channels = weight.shape[0]
+    if is_transposed:
+        out_channels = groups * math.prod(weight.shape[1:])
+    pack = _transposed_panels if is_transposed else _panels
+    shape = (_count(weight, out_channels, groups, panel),)
+    return b.derived(shape, weight.dtype, pack, weight, groups, panel)
+
+
+def winograd(b: LoopBuilder, weight: Array, m: int, panel: int) -> Array:
+    shape = (_count(weight, weight.shape[0], 1, panel) // 9 * (m + 2) ** 2,)
+    return b.derived(shape, weight.dtype, _transformed, weight, m, panel)
+
+
+def depthwise(b: LoopBuilder, weight: Array, lanes: int) -> Array:
+    shape = (_count(weight, weight.shape[0], 1, lanes),)
+    return b.derived(shape, weight.dtype, _by_lane, weight, lanes)
+
+
+def _panels(weight: Tensor, groups: int, panel: int) -> Tensor:
+    """[group, panel][tap][in][column of the panel]"""
+    grouped = weight.reshape(groups, -1, weight.shape[1], weight.shape[2:].numel())
+    if missing := -grouped.shape[1] % panel:
+        grouped = F.pad(grouped, (0, 0, 0, 0, 0, missing))
+    return grouped.unflatten(1, (-1, panel)).flatten(0, 1).permute(0, 3, 2, 1)
+
+
+def _transposed_panels(weight: Tensor, groups: int, panel: int) -> Tensor:
+    grouped = weight.reshape(groups, -1, weight.shape[1], weight.shape[2:].numel())
+    return _panels(grouped.permute(0, 3, 2, 1).flatten(0, 2), groups, panel)
+
+
+def _transformed(weight: Tensor, m: int, panel: int) -> Tensor:
+    """G g G' for every pair of channels."""
+    transform = torch.tensor(_FILTER_TRANSFORMS[m], dtype=torch.float64, device=weight.device)
+    return torch.kron(transform, transform).float() @ _panels(weight, 1, panel).flatten(2)
+
+
+def _by_lane(weight: Tensor, lanes: int) -> Tensor:
+    channels, group = weight.shape[:2]
+    inputs, distances = (torch.arange(n, device=weight.device) for n in (channels, group))
+    swapped = weight[inputs[:, None] ^ distances, inputs[:, None] % group]
+    return _panels(swapped.flatten(1), 1, lanes)

@@ -1,0 +1,176 @@
+"""Converters for attention, recurrent layers and embedding bags."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from acc import acc_ops as ops
+from lowering import argument_in, rank_in
+from lowering.backends.cpu.codegen.emit import Kernel
+from lowering.backends.cpu.converters import packing
+from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
+from lowering.loops import views
+from lowering.loops.arrays import Array, Operand
+from lowering.loops.ops import labelled, products
+from lowering.loops.ops.indexing import bag_bounds, positions
+from lowering.loops.ops.table import is_never_empty, is_number
+from passes.core import analysis
+from passes.shapes import shape_of, sizes
+
+
+def _has_known_scale(node: Any) -> str | None:
+    is_known = node.kwargs["scale"] is not None or sizes.is_static(
+        shape_of(node.kwargs["query"])[-1]
+    )
+    return None if is_known else "the size of its heads is dynamic"
+
+
+@backend.converter(
+    ops.scaled_dot_product_attention,
+    requires=[
+        is_number("scale", "is_causal"),
+        _has_known_scale,
+        is_never_empty("query", "key", "value"),
+    ],
+)
+@labelled
+def _attention(
+    b: CpuBuilder,
+    *,
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    scale: float | None,
+    **options: Any,
+) -> Array:
+    query, key, value, mask = products.by_head(b, query, key, value, attn_mask)
+    (batch, heads, queries, depth), key_heads = query.shape, key.shape[1]
+    _, value_heads, keys, value_depth = value.shape
+    operands: dict[str, Any] = {"query": query, "key": key, "value": value}
+    is_boolean = mask is not None and mask.dtype == torch.bool
+    if mask is not None:
+        by_key = views.moved(products.additive(mask), -1, -2)
+        operands["mask"] = Operand(by_key, lambda memory: memory.strides[-1] in (0, 1))
+    fields = {"batch": batch, "heads": heads, "key_heads": key_heads, "value_heads": value_heads}
+    fields |= {"queries": queries, "keys": keys, "depth": depth, "value_depth": value_depth}
+    fields |= {
+        "scale": float(depth**-0.5 if scale is None else scale),
+        "is_causal": options["is_causal"],
+        "mask_hides": is_boolean and options["plain_softmax"],
+        "empty_is_nan": options["plain_softmax"],
+    }
+    (result,) = b.call(Kernel("attention", fields), operands, (batch, queries, heads, value_depth))
+    return views.reshaped(views.moved(result, 2, 1), b.result.shape)
+
+
+def _has_plain_weights(node: Any) -> str | None:
+    layers = node.kwargs["num_layers"] * (1 + node.kwargs["bidirectional"])
+    if len(node.kwargs["params"]) != layers * (4 if node.kwargs["has_biases"] else 2):
+        return "it projects its state"
+    is_constant = all(map(analysis.is_constant, node.kwargs["params"]))
+    return None if is_constant else "its weights are computed at run time"
+
+
+@backend.converter(ops.lstm, ops.gru, requires=[_has_plain_weights, is_never_empty("input")])
+@labelled
+def _recurrent(
+    b: CpuBuilder,
+    *,
+    input: Array,
+    hx: Any,
+    params: Sequence[Array],
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Array, ...]:
+    initial = list(hx) if b.node.target is ops.lstm else [hx]
+    sequence = views.moved(input, 0, 1) if batch_first else input
+    directions, each = 1 + bidirectional, 4 if has_biases else 2
+    finals = []
+    for layer in range(num_layers):
+        outputs = []
+        for number in range(layer * directions, (layer + 1) * directions):
+            states = [views.selected(state, 0, number) for state in initial]
+            weights = params[number * each : (number + 1) * each]
+            output, *final = _direction(b, sequence, states, number % directions == 1, *weights)
+            outputs.append(output)
+            finals.append([views.reshaped(state, (1, *state.shape)) for state in final])
+        sequence = views.concatenated(outputs, 2)
+    stacked = (views.concatenated(states, 0) for states in zip(*finals, strict=True))
+    return views.moved(sequence, 0, 1) if batch_first else sequence, *stacked
+
+
+def _direction(
+    b: CpuBuilder,
+    sequence: Array,
+    states: list[Array],
+    is_reversed: bool,
+    input_weight: Array,
+    state_weight: Array,
+    input_bias: Array | None = None,
+    state_bias: Array | None = None,
+) -> list[Array]:
+    """The output at every step, then the final states."""
+    (steps, batch, _), (gates, units) = sequence.shape, state_weight.shape
+    panel = b.vectors.panel_for(gates)
+    operands = {
+        "gates": b.linear(sequence, input_weight, bias=input_bias),
+        "weights": packing.direct(b, state_weight, 1, panel),
+        "bias": state_bias,
+        **dict(zip(("first_state", "first_cell"), states, strict=False)),
+    }
+    fields = {"steps": steps, "batch": batch, "units": units, "panel": panel}
+    kernel = Kernel(
+        "recurrent",
+        fields | {"is_reversed": is_reversed},
+        results=("output", "cell")[: len(states)],
+    )
+    output, *cell = b.call(
+        kernel, operands, *[(steps, batch, units), (batch, units)][: len(states)]
+    )
+    return [output, views.selected(output, 0, 0 if is_reversed else steps - 1), *cell]
+
+
+def _has_bags(node: fx.Node) -> str | None:
+    return "it has no bags" if 0 in shape_of(node) else None
+
+
+@backend.converter(
+    ops.embedding_bag,
+    requires=[
+        is_never_empty("weight"),
+        rank_in("weight", 2),
+        argument_in("max_norm", None),
+        is_number("padding_idx"),
+        _has_bags,
+    ],
+)
+@labelled
+def _bags(
+    b: CpuBuilder,
+    *,
+    input: Array,
+    weight: Array,
+    offsets: Array | None,
+    mode: str,
+    per_sample_weights: Array | None,
+    padding_idx: int | None,
+    **_: Any,
+) -> Array:
+    (bags, features), flat = b.result.shape, (sizes.product(input.shape),)
+    operands: dict[str, Any] = {
+        "table": weight,
+        "indices": views.reshaped(positions(b, input, weight.shape[0]), flat),
+        "bounds": bag_bounds(b, input, offsets),
+        "factors": per_sample_weights and views.reshaped(per_sample_weights, flat),
+    }
+    skipped = -1 if padding_idx is None else padding_idx + weight.shape[0] * (padding_idx < 0)
+    fields = {"bags": bags, "features": features, "skipped": skipped}
+    fields |= {"is_mean": mode == "mean", "is_max": mode == "max"}
+    return b.call(Kernel("bags", fields), operands, b.result.shape)[0]

@@ -1,0 +1,1 @@
+"""Loading a built program, and calling it."""

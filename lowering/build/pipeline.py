@@ -1,0 +1,131 @@
+"""From a captured graph to built programs: choose the backend, run the passes, partition."""
+
+from __future__ import annotations
+
+from acc.ir import facts
+
+from passes.core.rewrite import restricted_by
+
+import logging
+import os
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from acc import arguments
+from acc.ir import metadata
+from acc.errors import BuildError, UnsupportedOpError
+from acc.traced import TracedModule
+from lowering.build import partition
+from lowering.kit.discovery import find_backend
+from lowering.kit.backend import Backend
+from lowering.build.outputs import prepare_outputs
+from lowering.artifact.recipe import Settings
+from lowering.build.report import Report
+from lowering.build.report import report_on
+from lowering.build.stitch import Stitched
+from passes import PassManager, default_pipeline, rewrite_pass
+from passes.core.text import format_type
+
+progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting
+
+_NATIVE_BACKENDS = ("cpu", "cuda")  # each is named after its device
+
+
+@dataclass(frozen=True)
+class Built:
+    optimized: TracedModule
+    stitched: Stitched
+    report: Report
+
+
+def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_shapes: Any) -> Built:
+    """`graph` is edited in place."""
+    progress.info("optimizing %d nodes", len(graph.graph.nodes))
+    refusal = partition.refusals(backend, settings.leave_to_pytorch)
+    manager = pipeline(backend, settings, dynamic_shapes)
+    manager.dump = os.environ.get("ACC_DUMP") or None
+    with restricted_by(refusal):
+        manager.run_in_place(graph)
+
+    plan = partition.plan(graph, backend, refusal, settings.min_partition_size)
+    if plan.reasons and not settings.fallback:
+        raise _unsupported(plan, backend)
+    for each in plan.partitions:
+        each.precision = settings.precision
+    report = report_on(graph, plan, backend.name)
+    if manager.dump is not None:
+        Path(manager.dump, "report.txt").write_text(f"{report}\n", encoding="utf-8")
+    progress.info("building %d partition(s) for %s", len(plan.partitions), backend.name)
+    stitched = Stitched(graph, plan, backend)
+    notes = dict.fromkeys(note for builder in stitched.builders for note in builder.notes)
+    return Built(graph, stitched, replace(report, notes=tuple(notes)))
+
+
+def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassManager:
+    manager = default_pipeline(dynamic_shapes=dynamic_shapes, keep_checks=settings.keep_checks)
+    if backend.decompositions:
+        decompose = rewrite_pass("decompose", list(backend.decompositions.values()))
+        manager.insert(decompose, before="fuse_epilogues")
+    for each in backend.passes:
+        manager.insert(each)
+    if settings.edit_passes is not None:
+        settings.edit_passes(manager)
+    manager.insert(prepare_outputs)
+    return manager
+
+
+def choose_backend(settings: Settings, devices: set[str]) -> Backend:
+    """`devices` are the types of those that the inputs are on."""
+    backend, devices = settings.backend, devices or {"cpu"}
+    if not isinstance(backend, str | Backend):
+        raise arguments.usage_error(
+            f"backend is a {type(backend).__name__}", 'pass a name, such as "cpu"'
+        )
+    if backend == "auto":
+        chosen = _automatic(devices)
+    else:
+        chosen = backend if isinstance(backend, Backend) else find_backend(backend)
+        chosen.check_available()
+    if chosen.devices is not None and devices.isdisjoint(chosen.devices):
+        raise arguments.usage_error(
+            f"the {chosen.name} backend takes tensors on {' or '.join(chosen.devices)}, and the "
+            f"sample is on {' and '.join(sorted(devices))}",
+            'move the model and the sample, or use backend="auto"',
+        )
+    if settings.precision not in (None, "fp32", *chosen.precisions):
+        offered = ", ".join(map(repr, (None, *chosen.precisions)))
+        raise arguments.usage_error(
+            f"the {chosen.name} backend has no precision {settings.precision!r}",
+            f"choose from {offered}",
+        )
+    return chosen
+
+
+def _automatic(devices: set[str]) -> Backend:
+    # A model on an accelerator often takes lengths or offsets on the CPU as well.
+    name, *others = sorted(devices - {"cpu"}) or ["cpu"]
+    try:
+        if others or name not in _NATIVE_BACKENDS:
+            raise BuildError(f"there is no native backend for {' and '.join(sorted(devices))}")
+        backend = find_backend(name)
+        backend.check_available()
+    except BuildError as error:
+        warnings.warn(
+            f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4
+        )
+        return find_backend("reference")
+    return backend
+
+
+def _unsupported(plan: partition.Plan, backend: Backend) -> UnsupportedOpError:
+    (node, reason), *others = plan.reasons.items()
+    names = sorted({metadata.target_name(other) for other, _ in others})
+    also = f"\n  also refused: {', '.join(names)}" if names else ""
+    return UnsupportedOpError(
+        f"the {backend.name} backend cannot lower {metadata.target_name(node)} "
+        f"{format_type(node)}: {reason}{also}",
+        facts.source[node],
+        "pass fallback=True, so that PyTorch runs it",
+    )

@@ -1,0 +1,85 @@
+"""What ran where, and why."""
+
+from __future__ import annotations
+
+from passes.core import derived
+
+from acc.ir import facts
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import fx
+
+from acc.ir import metadata
+from acc.ir.source import Source
+from lowering.build.partition import Plan
+from passes.core import analysis
+from passes.core.text import format_type
+
+
+@dataclass(frozen=True)
+class ReportedOp:
+    name: str  # the node's
+    op: str
+    type: str
+    source: Source
+    reason: str | None = None  # why it was left to PyTorch
+
+
+@dataclass(frozen=True)
+class Report:
+    backend: str
+    partitions: tuple[tuple[ReportedOp, ...], ...]
+    fallbacks: tuple[ReportedOp, ...]
+    removed_checks: tuple[Source, ...]
+    missed_rewrites: tuple[ReportedOp, ...]  # `reason` is the rule, and why it declined
+    notes: tuple[str, ...] = ()  # what the backend has to say
+
+    @property
+    def converted(self) -> int:
+        """How many ops the backend runs."""
+        return sum(map(len, self.partitions))
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{self.backend} backend: {self.converted} ops in {len(self.partitions)} partition(s), "
+            f"{len(self.fallbacks)} left to PyTorch"
+        )
+
+    def __str__(self) -> str:
+        lines = [self.summary]
+        for index, ops in enumerate(self.partitions):
+            counts = Counter(op.op for op in ops).most_common()
+            lines.append(f"partition {index}: {', '.join(f'{n} {op}' for op, n in counts)}")
+        alike = Counter((op.op, op.reason, op.source.file, op.source.line) for op in self.fallbacks)
+        for op in self.fallbacks:
+            if count := alike.pop((op.op, op.reason, op.source.file, op.source.line), 0):
+                more = f" and {count - 1} more from this line" if count > 1 else ""
+                lines += [f"in PyTorch: {op.op} {op.type}{more}: {op.reason}", f"  at {op.source}"]
+        lines += [f"removed the check at {source}" for source in self.removed_checks]
+        return "\n".join([*lines, *self.notes])
+
+    __repr__ = __str__
+
+
+def report_on(module: fx.GraphModule, plan: Plan, backend: str) -> Report:
+    def reported(node: fx.Node, reason: str | None = None) -> ReportedOp:
+        name = metadata.target_name(node)
+        return ReportedOp(node.name, name, format_type(node), facts.source[node], reason)
+
+    return Report(
+        backend,
+        tuple(
+            tuple(reported(node) for node in partition.nodes if not analysis.is_element(node))
+            for partition in plan.partitions
+        ),
+        tuple(reported(node, reason) for node, reason in plan.reasons.items()),
+        derived.removed_checks.get(module, ()),
+        tuple(
+            reported(node, f"{rule}: {reason}")
+            for node in module.graph.nodes
+            for rule, reason in derived.declined.get(node, {}).items()
+        ),
+    )

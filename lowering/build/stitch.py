@@ -1,0 +1,145 @@
+"""Building each partition, and the graph that runs them in turn with what is left to PyTorch."""
+
+from __future__ import annotations
+
+from acc.ir import facts
+
+import functools
+import operator
+from typing import Any
+
+from torch import fx
+
+from acc.ir import metadata
+from acc.errors import AccError, BuildError, GuardError
+from lowering.kit.backend import Backend
+from lowering.kit.backend import Builder
+from lowering.kit.backend import Partition
+from lowering.kit.backend import Program
+from lowering.build.partition import Place
+from lowering.build.partition import Plan
+from lowering.kit.weights import Weight
+from lowering.kit.weights import Weights
+from passes.core import analysis
+from passes.shapes import Shaped, sizes
+from passes.shapes.inference import symbolic
+
+
+def convert(partition: Partition, backend: Backend) -> Builder:
+    """Run the converters over a partition, and return its finished builder."""
+    builder = backend.builder(partition)
+    values = {node: builder.input(node) for node in partition.inputs}
+
+    def value_of(operand: fx.Node) -> Any:
+        if operand not in values:
+            is_weight = analysis.is_constant(operand)
+            values[operand] = builder.constant(Weight(operand)) if is_weight else symbolic(operand)
+        return values[operand]
+
+    for node in partition.nodes:
+        kwargs: Any = fx.map_arg(node.kwargs, value_of)
+        builder.node = node
+        if analysis.is_element(node):
+            values[node] = kwargs["input"][kwargs["idx"]]
+            continue
+        try:
+            values[node] = backend.converters[node.target].convert(builder, **kwargs)  # type: ignore[index]
+        except AccError:
+            raise
+        except Exception as error:
+            raise BuildError(
+                f"the {backend.name} backend's converter for {metadata.target_name(node)} "
+                f"failed: {error!r}",
+                facts.source[node],
+                "report it to the backend's author; leave_to_pytorch=[op] avoids the converter",
+            ) from error
+    builder.finish([values[node] for node in partition.outputs])
+    return builder
+
+
+class Stitched:
+    """`load` gives a function of the graph's placeholders that returns its outputs."""
+
+    def __init__(self, module: fx.GraphModule, plan: Plan, backend: Backend) -> None:
+        self.builders = [convert(partition, backend) for partition in plan.partitions]
+        self.backend, self.plan, self._module = backend, plan, module
+        self._graph = fx.Graph()
+        self._copies: dict[fx.Node, fx.Node] = {}
+        self._objects: list[Any] = []  # builders, weights and the nodes of other attributes
+        self._loaded = self._graph.placeholder("loaded")
+        builders = iter(self.builders)
+        for step in plan.steps:
+            if isinstance(step, Partition):
+                self._add_partition(step, next(builders))
+            elif step.op in ("call_module", "get_attr") and plan.places[step] is not Place.LOAD:
+                self._add_attribute(step)
+            elif plan.places[step] is not Place.LOAD:
+                self._copies[step] = self._graph.node_copy(step, self._copy_of)
+        code = self._graph.python_code(root_module="self")
+        scope = dict(code.globals)
+        exec(compile(code.src, "<acc program>", "exec"), scope)
+        self._function = scope["forward"]
+
+    def _refer_to(self, value: Any) -> fx.Node:
+        self._objects.append(value)
+        return self._graph.call_function(operator.getitem, (self._loaded, len(self._objects) - 1))
+
+    def _copy_of(self, node: fx.Node) -> fx.Node:
+        if node not in self._copies:
+            self._copies[node] = self._refer_to(Weight(node))
+        return self._copies[node]
+
+    def _add_attribute(self, node: fx.Node) -> None:
+        held = self._refer_to(node)
+        if node.op == "call_module":
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self._copy_of)
+            held = self._graph.call_method("__call__", (held, *args), kwargs)
+        self._copies[node] = held
+
+    def _add_partition(self, partition: Partition, builder: Builder) -> None:
+        inputs = [self._copy_of(node) for node in partition.inputs]
+        results = self._graph.call_method("__call__", (self._refer_to(builder), *inputs))
+        for index, node in enumerate(partition.outputs):
+            self._copies[node] = self._graph.call_function(operator.getitem, (results, index))
+
+    def load(self, weights: Weights) -> Any:
+        def loaded(value: Any) -> Any:
+            if isinstance(value, Builder):
+                return _checked(value.load(weights), value.partition)
+            if isinstance(value, Weight):
+                return weights[value]
+            return metadata.fetch_attribute(self._module, value.target)
+
+        return functools.partial(self._function, None, [loaded(value) for value in self._objects])
+
+
+def _checked(program: Program, partition: Partition) -> Program:
+    """The guards on a call vouch for the graph's inputs. What PyTorch computed is checked here,
+    since an opaque call's shape is only inferred, and native code would read out of bounds."""
+    expected = [
+        (index, node, shaped)
+        for index, node in enumerate(partition.inputs)
+        if node not in facts.input_index and isinstance(shaped := symbolic(node), Shaped)
+        if all(
+            s in partition.symbols
+            for size in shaped.shape
+            for s in getattr(size, "free_symbols", ())
+        )
+    ]
+    if not expected:
+        return program
+
+    def run(*inputs: Any) -> Any:
+        values = {symbol: binding.read(inputs) for symbol, binding in partition.symbols.items()}
+        for index, node, shaped in expected:
+            shape, actual = [sizes.evaluate(size, values) for size in shaped.shape], inputs[index]
+            if list(actual.shape) != shape or actual.dtype != shaped.dtype:
+                raise GuardError(
+                    f"{node.name} was expected to be {shaped.dtype} {shape}, and is "
+                    f"{actual.dtype} {list(actual.shape)}",
+                    facts.source[node],
+                    "lower the model again with a sample like this call",
+                )
+        return program(*inputs)
+
+    return run

@@ -1,0 +1,219 @@
+"""A backend: its converters, and the builder that they work with."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import sympy
+from torch import Tensor, fx
+
+from acc.errors import UsageError
+from acc.ir import facts
+from acc.ir.registry import OPS, Function
+from acc.ir.source import Source
+from lowering.kit.weights import Weight, Weights
+from passes import Pass, rule
+from passes.core import analysis, derived
+from passes.core.builder import env_of
+from passes.core.rewrite import Rule
+from passes.shapes import Shaped, sizes
+from passes.shapes.inference import symbolic
+
+Check = Callable[[fx.Node], str | None]  # the reason for refusing a node, or None
+Program = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """A program may have a method `profile(*inputs)`, which lists these in running order."""
+
+    name: str
+    nodes: tuple[str, ...]  # the names of the graph nodes that the kernel computes
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A symbol's value on a call is `(inputs[index].shape[dim] - offset) // scale`."""
+
+    index: int
+    dim: int
+    scale: int = 1
+    offset: int = 0
+
+    def read(self, inputs: Sequence[Tensor]) -> int:
+        return (inputs[self.index].shape[self.dim] - self.offset) // self.scale
+
+
+@dataclass
+class Partition:
+    """A run of nodes that one program computes."""
+
+    nodes: list[fx.Node]
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    symbols: dict[sympy.Symbol, Binding]
+    precision: str | None = None
+    interruption: str | None = None  # why the call is more than this one program, if it is
+
+
+class Builder(abc.ABC):
+    """Builds the program for one partition.
+
+    `input` and `constant` say what a converter gets in place of a tensor, and a converter returns
+    the same for its result (a tuple of them for an op with several). While a converter runs,
+    `node` is the node that it converts.
+    """
+
+    node: fx.Node
+
+    def __init__(self, partition: Partition) -> None:
+        self.partition = partition
+        self.notes: list[str] = []  # for the report
+
+    @property
+    def result(self) -> Shaped:
+        """The shape and dtype of the node being converted."""
+        result: Shaped = symbolic(self.node)
+        return result
+
+    @abc.abstractmethod
+    def input(self, node: fx.Node) -> Any:
+        """Called for each of the partition's inputs, in order."""
+
+    @abc.abstractmethod
+    def constant(self, weight: Weight) -> Any:
+        """Called for each tensor that follows from the weights alone. It has no value yet."""
+
+    @abc.abstractmethod
+    def finish(self, outputs: list[Any]) -> None:
+        """Called once, with the values of the partition's outputs: the time to compile."""
+
+    @abc.abstractmethod
+    def load(self, weights: Weights) -> Program:
+        """The function from the input tensors to the outputs. Called again if weights change.
+
+        It must leave its inputs alone, and return memory that no later call reuses.
+        """
+
+    def export(self, path: Path, weights: Weights, inputs: list[str], outputs: list[str]) -> None:
+        """Write the program to a file, if the backend has a format. The lists are names to use."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Callable[..., Any]
+    requires: tuple[Check, ...]
+
+
+@dataclass(eq=False)
+class Backend:
+    """A name, a builder, and a converter for each op that it can run.
+
+    Args:
+        builder: Makes the `Builder` for a partition.
+        devices: The device types of the tensors that it takes; None for any.
+        sizes: "static" if every size must be an int; "symbolic" if a size may be a sympy
+            expression in the partition's symbols; "any" if numbers may also be inputs, and
+            shapes may depend on data.
+        requires: Checks that every node must pass.
+        precisions: The values of `lower(precision=)` that it offers.
+        passes: Run after the standard ones.
+        check_available: Raises `BuildError` if this machine lacks something that it needs. If
+            it returns a string, `acc info` shows that.
+    """
+
+    name: str
+    builder: Callable[[Partition], Builder]
+    devices: Sequence[str] | None = ("cpu",)
+    sizes: Literal["static", "symbolic", "any"] = "static"
+    requires: Sequence[Check] = ()
+    precisions: Sequence[str] = ()
+    passes: list[Pass] = field(default_factory=list)
+    check_available: Callable[[], object] = lambda: None
+    converters: dict[Callable[..., Any], Converter] = field(default_factory=dict, init=False)
+    decompositions: dict[Callable[..., Any], Rule] = field(default_factory=dict, init=False)
+
+    def converter(
+        self, *ops: Callable[..., Any], requires: Iterable[Check] = ()
+    ) -> Callable[[Function], Function]:
+        """Register `convert(builder, **kwargs)` for calls of `ops` that pass every check."""
+        _require_ops(ops)
+
+        def register(convert: Function) -> Function:
+            self.converters |= dict.fromkeys(ops, Converter(convert, tuple(requires)))
+            return convert
+
+        return register
+
+    def restrict(self, *ops: Callable[..., Any], requires: Iterable[Check]) -> None:
+        """Add checks to converters that are registered already."""
+        for op in ops:
+            converter = self.converters[op]
+            self.converters[op] = Converter(converter.convert, (*converter.requires, *requires))
+
+    def decomposition(self, op: Callable[..., Any]) -> Callable[[Function], Function]:
+        """Register `decompose(node, **kwargs)`, which writes `op` in other acc ops.
+
+        It is used for the calls that no converter takes, if all the new ops are taken.
+        """
+        _require_ops([op])
+
+        def register(decompose: Function) -> Function:
+            def unless_converted(root: fx.Node, **kwargs: Any) -> Any:
+                wanted = self.refusal(root) is not None and not analysis.is_constant(root)
+                return decompose(root, **kwargs) if wanted else None
+
+            unless_converted.__name__ = decompose.__name__
+            self.decompositions[op] = rule(op)(unless_converted)
+            return decompose
+
+        return register
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why this backend cannot run a node, or None if it can."""
+        converter = self.converters.get(node.target) if callable(node.target) else None
+        if reason := derived.in_place.get(node):
+            return f"its tensor is changed in place, and {reason}"
+        if converter is None:
+            known = callable(node.target) and node.target in OPS
+            return "there is no converter for it" if known else "it is not an acc op"
+        checks = (self._check_sizes, self._check_devices, *self.requires, *converter.requires)
+        return next(filter(None, (check(node) for check in checks)), None)
+
+    def _check_devices(self, node: fx.Node) -> str | None:
+        if (allowed := self.devices) is None:
+            return None
+        tensors = (each for each in (node, *node.all_input_nodes) if each in facts.tensor_meta)
+        devices = map(analysis.device_of, tensors)
+        return next((f"it has a tensor on {d}" for d in devices if d.type not in allowed), None)
+
+    def _check_sizes(self, node: fx.Node) -> str | None:
+        if self.sizes == "any":
+            return None
+        found = []
+        for each in (node, *node.all_input_nodes):
+            if each in facts.tensor_meta:
+                found += [size for t in analysis.tensors_of(symbolic(each)) for size in t.shape]
+            elif not isinstance(symbolic(each), int | sympy.Expr):
+                return f"{each.name} is a Python value that is computed at run time"
+            else:
+                found.append(symbolic(each))
+        if env_of(node.graph.owning_module).depends_on_data(*found):
+            return "a size depends on data"
+        return None if self.sizes == "symbolic" or sizes.is_static(*found) else "a size is dynamic"
+
+
+def _require_ops(ops: Sequence[Any]) -> None:
+    for op in ops:
+        if op not in OPS:
+            raise UsageError(
+                f"{getattr(op, '__name__', op)!r} is not an acc op",
+                Source.of_caller(),
+                "pass one of acc.acc_ops, or a function given to register_acc_op",
+            )

@@ -1,0 +1,43 @@
+"""What the passes work out about a node or a graph. `acc.ir.facts` says how facts are used."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from acc.ir.facts import Fact, Flag
+from acc.ir.source import Source
+
+if TYPE_CHECKING:
+    from passes.shape_prop import NodeInfo
+    from passes.shapes.env import ShapeEnv
+
+_ANALYSIS, _SPECIALIZE = "passes.core.analysis", "passes.prepare.specialize"
+
+# The result over all the sizes allowed: a `Shaped`, a size, a `Condition`, a constant, or a
+# container of them.
+symbolic = Fact[Any]("symbolic", "passes.shapes.inference")
+# The tensor follows from the weights alone, so it is computed at load time.
+constant = Flag("constant", _ANALYSIS)
+# Why the writes to this tensor's memory could not be made pure.
+in_place = Fact[str]("in_place", _ANALYSIS)
+# The runtime runs the node, not a backend: a write-back, or a view or copy for the caller to keep.
+for_caller = Flag("for_caller", _ANALYSIS)
+# Where the node's tensors are. Ask `analysis.device_of`, which fills it in.
+device = Fact[torch.device]("device", _ANALYSIS)
+# A call writes to this input or weight.
+mutated = Flag("mutated", "passes.prepare.functionalize")
+# The node only picks a part out of one of the call's arguments.
+argument = Flag("argument", _SPECIALIZE)
+# The node belongs to a guard on sizes, which runs before everything else.
+hoisted = Flag("hoisted", _SPECIALIZE)
+# The rules that matched the node and did not apply, each with its reason.
+declined = Fact[dict[str, str]]("declined", "passes.core.rewrite")
+# Concrete shapes, FLOPs and bytes, for one call.
+info: Fact[NodeInfo] = Fact("info", "passes.shape_prop")
+
+# Of a module: its symbols, and the conditions that its shapes rest on.
+shape_env: Fact[ShapeEnv] = Fact("shape_env", _SPECIALIZE)
+# Of a module: the lines of the checks on tensor values that were dropped.
+removed_checks = Fact[tuple[Source, ...]]("removed_checks", "passes.optimize.cleanup")

@@ -1,0 +1,186 @@
+"""Finding layers that were written out by hand, so that a backend can use its kernel for each."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch import fx
+
+from acc.ir import metadata
+from passes.core.analysis import is_call, is_constant
+from passes.core.builder import ops
+from passes.core.rewrite import require, require_wide_float, rewrite_pass, rule
+from passes.optimize import attention
+from passes.shapes import sizes
+from passes.shapes.inference import shape_of, symbolic
+
+
+def _add(a: Any, b: Any) -> Any:
+    return ops.add(input=a, other=b)
+
+
+def _mul(a: Any, b: Any) -> Any:
+    return ops.mul(input=a, other=b)
+
+
+def _div(a: Any, b: Any) -> Any:
+    return ops.div(input=a, other=b)
+
+
+@rule(lambda x: _mul(x, ops.sigmoid(input=x)))
+def silu(root: fx.Node, x: Any) -> Any:
+    require_wide_float(root, x)
+    return ops.silu(input=x)
+
+
+def _relu6_of_shifted(x: Any) -> Any:
+    return ops.hardtanh(input=_add(x, 3), min_val=0, max_val=6)
+
+
+@rule(lambda x: _div(_relu6_of_shifted(x), 6), lambda x: _mul(_relu6_of_shifted(x), 1 / 6))
+def hardsigmoid(root: fx.Node, x: Any) -> Any:
+    require_wide_float(root, x)
+    return ops.hardsigmoid(input=x)
+
+
+@rule(
+    lambda x: _mul(x, ops.hardsigmoid(input=x)),
+    lambda x: _div(_mul(x, _relu6_of_shifted(x)), 6),
+    lambda x: _mul(_mul(x, _relu6_of_shifted(x)), 1 / 6),
+)
+def hardswish(root: fx.Node, x: Any) -> Any:
+    require_wide_float(root, x)
+    return ops.hardswish(input=x)
+
+
+def _gelu_patterns(*gates: Any) -> list[Any]:
+    """`x * 0.5 * (1 + gate(x))`, with the three factors multiplied in any order."""
+    orders = (
+        lambda x, g: _mul(_mul(x, 0.5), g),
+        lambda x, g: _mul(x, _mul(g, 0.5)),
+        lambda x, g: _mul(_mul(x, g), 0.5),
+        lambda x, g: _mul(_div(x, 2), g),
+        lambda x, g: _mul(x, _div(g, 2)),
+        lambda x, g: _div(_mul(x, g), 2),
+    )
+
+    def pattern(order: Any, gate: Any) -> Any:
+        return lambda x: order(x, _add(gate(x), 1))
+
+    return [pattern(order, gate) for order in orders for gate in gates]
+
+
+@rule(
+    *_gelu_patterns(
+        lambda x: ops.erf(input=_div(x, math.sqrt(2))),
+        lambda x: ops.erf(input=_mul(x, math.sqrt(0.5))),
+    )
+)
+def gelu(root: fx.Node, x: Any) -> Any:
+    require_wide_float(root, x)
+    return ops.gelu(input=x)
+
+
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+@rule(
+    *_gelu_patterns(
+        lambda x: ops.tanh(input=_mul(_add(x, _mul(ops.pow(input=x, exponent=3), _CUBIC)), _SLOPE)),
+        lambda x: ops.tanh(input=_mul(_add(x, _mul(_mul(_mul(x, x), x), _CUBIC)), _SLOPE)),
+        lambda x: ops.tanh(input=_mul(_add(x, _mul(_mul(_mul(x, _CUBIC), x), x)), _SLOPE)),
+        lambda x: ops.tanh(input=_mul(_mul(x, _SLOPE), _add(_mul(_mul(x, _CUBIC), x), 1))),
+    )
+)
+def gelu_tanh(root: fx.Node, x: Any) -> Any:
+    require_wide_float(root, x)
+    return ops.gelu(input=x, approximate="tanh")
+
+
+def _mean(x: Any, dim: Any) -> Any:
+    return ops.mean(input=x, dim=dim, keepdim=True)
+
+
+def _centered(x: Any, dim: Any) -> Any:
+    return ops.sub(input=x, other=_mean(x, dim))
+
+
+def _trailing_sizes(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
+    require_wide_float(root, x)
+    rank = symbolic(x).rank
+    require(rank and dim is not None and isinstance(eps, float), "it is not a norm over given dims")
+    dims = sorted(d % rank for d in (dim if isinstance(dim, tuple | list) else [dim]))
+    require(dims and dims == list(range(rank - len(dims), rank)), "the dims are not the last ones")
+    require(sizes.is_static(*shape_of(x)[dims[0] :]), "the normalized sizes are dynamic")
+    return shape_of(x)[dims[0] :]
+
+
+def _normalized(top: Any, variance: Any) -> list[Any]:
+    """`top / sqrt(variance + eps)`, where both are functions of x and dim."""
+    return [
+        lambda x, dim, eps: _mul(top(x, dim), ops.rsqrt(input=_add(variance(x, dim), eps))),
+        lambda x, dim, eps: _div(top(x, dim), ops.sqrt(input=_add(variance(x, dim), eps))),
+        lambda x, dim, eps: _mul(
+            top(x, dim), ops.pow(input=_add(variance(x, dim), eps), exponent=-0.5)
+        ),
+    ]
+
+
+@rule(
+    *_normalized(_centered, lambda x, dim: _mean(_mul(_centered(x, dim), _centered(x, dim)), dim)),
+    *_normalized(_centered, lambda x, dim: ops.var(input=x, dim=dim, correction=0, keepdim=True)),
+)
+def layer_norm(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
+    return ops.layer_norm(input=x, normalized_shape=_trailing_sizes(root, x, dim, eps), eps=eps)
+
+
+@rule(*_normalized(lambda x, dim: x, lambda x, dim: _mean(_mul(x, x), dim)))
+def rms_norm(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
+    return ops.rms_norm(input=x, normalized_shape=_trailing_sizes(root, x, dim, eps), eps=eps)
+
+
+def _absorb(root: fx.Node, norm: Any, role: str, vector: Any) -> Any:
+    if norm.kwargs[role] is not None or not metadata.is_tensor(vector):
+        return None
+    require(len(norm.users) == 1, f"{norm.name} has another user")
+    features, shape = tuple(norm.kwargs["normalized_shape"]), shape_of(vector)
+    require(
+        shape == (1,) * (len(shape) - len(features)) + features, "it is not one value a feature"
+    )
+    require_wide_float(root, norm, vector)
+    vector = vector if shape == features else ops.reshape(input=vector, shape=features)
+    return norm.target(**norm.kwargs | {role: vector})
+
+
+@rule(lambda norm, weight: _mul(norm, weight))
+def weight_of_norm(root: fx.Node, norm: Any, weight: Any) -> Any:
+    bare = is_call(norm, ops.layer_norm, ops.rms_norm) and norm.kwargs.get("bias") is None
+    return _absorb(root, norm, "weight", weight) if bare and is_constant(weight) else None
+
+
+@rule(lambda norm, bias: _add(norm, bias))
+def bias_of_norm(root: fx.Node, norm: Any, bias: Any) -> Any:
+    return (
+        _absorb(root, norm, "bias", bias)
+        if is_call(norm, ops.layer_norm) and is_constant(bias)
+        else None
+    )
+
+
+recognize = rewrite_pass(
+    "recognize",
+    [
+        silu,
+        hardsigmoid,
+        hardswish,
+        gelu,
+        gelu_tanh,
+        layer_norm,
+        rms_norm,
+        weight_of_norm,
+        bias_of_norm,
+        *attention.RULES,
+    ],
+    after=["simplify", "merge_common_subexpressions"],
+)

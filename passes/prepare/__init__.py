@@ -1,0 +1,1 @@
+"""The passes that fix a graph to its sizes and make it pure."""
