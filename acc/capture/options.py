@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,4 +20,6 @@ class Options:
     keep_constant_checks: bool = False  # give a node even to a check that cannot fail
     replay: bool = False  # go through a GraphModule's nodes rather than its code
     flat_outputs: bool = False  # one output per tensor, however the result is nested
+    # Entered around each run of the model's code, by a caller that has more to learn from it.
+    observer: Callable[[], AbstractContextManager[Any]] = nullcontext
     concrete: dict[str, Any] = field(default_factory=dict)

@@ -132,6 +132,7 @@ class Run:
             rewriter.rewritten(self._functions_to_rewrite(), recorder.checks),
             patches.installed(model, self.snapshot.functions),
             recorder.running(),
+            self.options.observer(),
         ):
             try:
                 if self.options.replay and type(model).__mro__[1] is fx.GraphModule:

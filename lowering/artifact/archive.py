@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from acc.calls.convention import Convention
 from acc.errors import ArchiveError, BuildError, UnsupportedOpError, UsageError
-from acc.ir import codec, facts
+from acc.ir import codec, facts, metadata
 from acc.ir.registry import OPS
 from acc.torch_private import storage_of
 from lowering.artifact import calls, container, nodes, weights

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from acc.errors import RunError
 from acc.ir import facts
 from lowering.kit.backend import Builder, Partition
-from lowering.kit.weights import Weight, Weights
+from lowering.kit.weights import Weight
 from lowering.loops import expr, views
 from lowering.loops.arrays import (
     Accepts,
@@ -29,14 +29,13 @@ from lowering.loops.arrays import (
     Strided,
 )
 from lowering.loops.expr import Expr
+from lowering.loops.loaders import DerivedWeight, PlainWeight
 from lowering.loops.schedule import Schedule
 from passes.core import analysis
 from passes.core.builder import env_of
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape, Size
-
-Loader = Callable[[Weights], Tensor]
 
 
 @dataclass(frozen=True)
@@ -106,12 +105,9 @@ class LoopBuilder(Builder):
     ) -> Array:
         """The weight `compute(*arguments)`, made at load time with each array, which must be a
         weight, replaced by its tensor. Equal calls share one."""
-
-        def load(weights: Weights) -> Tensor:
-            return compute(*(a.source(weights) if isinstance(a, Given) else a for a in arguments))
-
         if (key := (compute, arguments)) not in self._derived:
-            self._derived[key] = Given(shape, dtype, "weight", load)
+            operands = tuple(a.source if isinstance(a, Given) else a for a in arguments)
+            self._derived[key] = Given(shape, dtype, "weight", DerivedWeight(compute, operands))
         return self._derived[key]
 
     def call(
@@ -156,17 +152,6 @@ class LoopBuilder(Builder):
         self.compile(
             Schedule(self._given, list(zip(arrays, destinations, strict=True)), self.sample)
         )
-
-
-@dataclass(frozen=True)
-class PlainWeight:
-    """The loader of a weight that is used as it is, and so may be the model's own memory."""
-
-    weight: Weight
-
-    def __call__(self, weights: Weights) -> Tensor:
-        tensor: Tensor = weights[self.weight]
-        return tensor
 
 
 def are_weights(*arrays: Array | None) -> bool:

@@ -14,7 +14,8 @@ from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen import c_syntax
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
 from lowering.backends.cpu.converters import costs, packing
-from lowering.backends.cpu.runtime.native import Interface, NativeProgram, stored_weights
+from lowering.backends.cpu.runtime.native import Interface, NativeProgram
+from lowering.backends.cpu.runtime.stored import stored_weights
 from lowering.kit.backend import Program
 from lowering.loops import views
 from lowering.loops.arrays import Array, Operand, Strided

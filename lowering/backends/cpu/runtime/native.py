@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import itertools
-import mmap
 import os
 import struct
 from collections.abc import Mapping, Sequence
@@ -17,15 +15,13 @@ import torch
 from torch import Tensor
 
 from acc.torch_private import native_library_path
-from lowering import KernelTime, Weights
+from lowering import KernelTime
+from lowering.backends.cpu.runtime.blocks import allocate
 from lowering.kit.backend import Binding
-from lowering.loops.arrays import Given
-from lowering.loops.loop_builder import Fault, PlainWeight, Port
+from lowering.loops.loop_builder import Fault, Port
 from passes.shapes import sizes
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-_HUGE_PAGE = 2 << 20
-_WORTH_SHARING = 1 << 16  # bytes of a weight that is used as it is; smaller ones are copied
 _WORTH_THREADS = 1 << 15  # bytes that a call touches; a smaller one ends before a thread wakes
 _MAX_PLANS = 256
 _CPU = torch.device("cpu")
@@ -50,40 +46,6 @@ def _openmp() -> Any:
     except (OSError, AttributeError):
         return None
     return (ctypes.c_void_p * len(addresses))(*addresses)
-
-
-def allocate(length: int) -> Tensor:
-    """Bytes, aligned to a cache line. Huge pages spare a large block most of its TLB misses."""
-    if length < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(length, dtype=torch.uint8, device="cpu")
-    pages = mmap.mmap(-1, (length // _HUGE_PAGE + 2) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    block = torch.frombuffer(pages, dtype=torch.uint8)
-    return block[-block.data_ptr() % _HUGE_PAGE :][:length]
-
-
-def stored_weights(arrays: Sequence[Given], weights: Weights) -> list[Tensor]:
-    """Dense, and one after another as they are used, so that a prefetch runs on into the next."""
-    lengths = [sizes.product(array.shape) * array.dtype.itemsize for array in arrays]
-    are_shared = [
-        isinstance(array.source, PlainWeight) and length >= _WORTH_SHARING
-        for array, length in zip(arrays, lengths, strict=True)
-    ]
-    spans = (
-        0 if shared else -(-n // 64) * 64 for n, shared in zip(lengths, are_shared, strict=True)
-    )
-    *starts, total = 0, *itertools.accumulate(spans)
-    block, stored = allocate(total), []
-    block[::1024].zero_()  # threads take the page faults far apart, and not each other's
-    for array, start, length, is_shared in zip(arrays, starts, lengths, are_shared, strict=True):
-        tensor = array.source(weights)
-        if is_shared:
-            stored.append(tensor.resolve_neg().contiguous())
-        else:
-            place = block[start : start + length].view(array.dtype)
-            stored.append(place.view(tensor.shape).copy_(tensor))
-    return stored
 
 
 @dataclass(frozen=True)
