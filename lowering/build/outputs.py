@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from acc.ir import facts
-
 from typing import Any
 
-from acc.ir import metadata
+from acc.ir import facts, metadata
 from passes import Pass
 from passes.core import analysis
-from passes.core.builder import building
-from passes.core.builder import ops
+from passes.core.builder import building, ops
 
 
 def _prepare_outputs(module: Any) -> bool:

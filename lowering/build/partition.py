@@ -6,27 +6,20 @@ are as few and as large as the dependencies allow, and no cycle can form between
 
 from __future__ import annotations
 
-from passes.core import derived
-
-from acc.ir import facts
-
-from passes.core.rewrite import Refusal
-
 import enum
 import heapq
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
 
-from acc.ir import metadata
+from acc.ir import facts, metadata
 from acc.ir.registry import Trait
-from lowering.kit.backend import Backend
-from lowering.kit.backend import Binding
-from lowering.kit.backend import Partition
-from passes.core import analysis
+from lowering.kit.backend import Backend, Binding, Partition
+from passes.core import analysis, derived
 from passes.core.builder import env_of
+from passes.core.rewrite import Refusal
 from passes.shapes.inference import symbolic
 
 
@@ -48,9 +41,7 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Partition)]
 
 
-def refusals(
-    backend: Backend, leave_to_pytorch: Collection[Any]
-) -> Refusal:
+def refusals(backend: Backend, leave_to_pytorch: Collection[Any]) -> Refusal:
     def refusal(node: fx.Node) -> str | None:
         return (
             "it is in leave_to_pytorch"
@@ -99,9 +90,7 @@ def _place(node: fx.Node, plan: Plan, refusal: Refusal) -> Place:
     if analysis.is_element(node):  # it goes with the op whose result it picks from
         whole = plan.places[analysis.argument(node, "input")]
         return (
-            Place.BACKEND
-            if whole is Place.BACKEND and node in facts.tensor_meta
-            else Place.RUNTIME
+            Place.BACKEND if whole is Place.BACKEND and node in facts.tensor_meta else Place.RUNTIME
         )
     traits = metadata.traits(node)
     computes_no_tensor = node not in facts.tensor_meta and not traits & Trait.OPAQUE

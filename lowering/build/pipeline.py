@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from acc.ir import facts
-
-from passes.core.rewrite import restricted_by
-
 import logging
 import os
 import warnings
@@ -14,18 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from acc import arguments
-from acc.ir import metadata
 from acc.errors import BuildError, UnsupportedOpError
+from acc.ir import facts, metadata
 from acc.traced import TracedModule
-from lowering.build import partition
-from lowering.kit.discovery import find_backend
-from lowering.kit.backend import Backend
-from lowering.build.outputs import prepare_outputs
 from lowering.artifact.recipe import Settings
-from lowering.build.report import Report
-from lowering.build.report import report_on
+from lowering.build import partition
+from lowering.build.outputs import prepare_outputs
+from lowering.build.report import Report, report_on
 from lowering.build.stitch import Stitched
+from lowering.kit.backend import Backend
+from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
+from passes.core.rewrite import restricted_by
 from passes.core.text import format_type
 
 progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from passes.core import derived
-
-from acc.ir import facts
-
 from collections import Counter
 from dataclasses import dataclass
 
 from torch import fx
 
-from acc.ir import metadata
+from acc.ir import facts, metadata
 from acc.ir.source import Source
 from lowering.build.partition import Plan
-from passes.core import analysis
+from passes.core import analysis, derived
 from passes.core.text import format_type
 
 

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-from acc.ir import facts
-
 import functools
 import operator
 from typing import Any
 
 from torch import fx
 
-from acc.ir import metadata
 from acc.errors import AccError, BuildError, GuardError
-from lowering.kit.backend import Backend
-from lowering.kit.backend import Builder
-from lowering.kit.backend import Partition
-from lowering.kit.backend import Program
-from lowering.build.partition import Place
-from lowering.build.partition import Plan
-from lowering.kit.weights import Weight
-from lowering.kit.weights import Weights
+from acc.ir import facts, metadata
+from lowering.build.partition import Place, Plan
+from lowering.kit.backend import Backend, Builder, Partition, Program
+from lowering.kit.weights import Weight, Weights
 from passes.core import analysis
 from passes.shapes import Shaped, sizes
 from passes.shapes.inference import symbolic

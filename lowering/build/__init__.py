@@ -1,0 +1,1 @@
+"""From a captured graph to built programs. `pipeline.build` is the way in."""
