@@ -1,4 +1,7 @@
-"""Every use of torch's private API, so that a new torch release can break only this file."""
+"""Every use of torch's private API, so that a new torch release can break only this package.
+
+What one area alone needs is in a file of its own, beside this one.
+"""
 
 from __future__ import annotations
 
