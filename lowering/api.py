@@ -98,7 +98,8 @@ def lower(
     lowered = LoweredModule(replace(recipe, dynamic=dynamic_sizes(graph)), built)
     if verify:
         progress.info("verifying against eager")
-        verification.verify(model, lowered, (args, kwargs), written)
+        call = (args, kwargs)
+        verification.verify(model, lowered, built.optimized, precision, chosen.name, call, written)
     return lowered
 
 

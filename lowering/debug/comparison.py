@@ -144,4 +144,4 @@ def compare_call(
             actual = agreement.outcome(candidate, *call)
         except Exception as error:
             return [Finding("the call", f"raised {type(error).__name__}: {error}", error=math.inf)]
-    return verify.findings(expected, actual, candidate, allowed)
+    return verify.findings(expected, actual, verify.graph_of(candidate), allowed)

@@ -30,19 +30,29 @@ _AS_EXACT_AS = {"tf32": torch.float16, "fp16": torch.float16, "bf16": torch.bflo
 
 
 def verify(
-    model: Callable[..., Any], lowered: LoweredModule, call: Call, written: list[Tensor]
+    model: Callable[..., Any],
+    candidate: Callable[..., Any],
+    graph: TracedModule,
+    precision: str | None,
+    backend_name: str,
+    call: Call,
+    written: list[Tensor],
 ) -> None:
+    """Raise `VerificationError` unless `candidate`, built from `graph`, agrees with `model`.
+
+    `written` has the tensors that the trace saw a call change in place.
+    """
     outcomes = []
-    for candidate in (model, lowered):
+    for form in (model, candidate):
         with session.undone(model, written):
-            outcomes.append(agreement.outcome(candidate, *call))
+            outcomes.append(agreement.outcome(form, *call))
     expected, actual = outcomes
-    for finding in findings(expected, actual, lowered, tolerances_for(lowered)):
+    for finding in findings(expected, actual, graph, _tolerances(graph, precision)):
         if finding.problem:
             raise VerificationError(
-                f"the {lowered.report.backend} backend disagrees with eager on the sample: "
+                f"the {backend_name} backend disagrees with eager on the sample: "
                 f"{finding.where} {finding.problem}",
-                parts_of(lowered)[0].convention.defined_at,
+                graph.convention.defined_at,
                 "lower with verify=False, and lowering.minimize(model, lowered, sample) finds the "
                 "op; a model may also be this sensitive to rounding (ties in an argmax, say)",
             )
@@ -55,12 +65,16 @@ def graph_of(candidate: Any) -> TracedModule | None:
 
 
 def tolerances_for(candidate: Any) -> dict[torch.dtype, float]:
-    """The usual ones, unless the candidate was asked to compute in a lower precision."""
-    precision = None
-    if isinstance(candidate, LoweredModule):
-        precision = parts_of(candidate)[0].settings.precision
-        if precision in (None, "fp32") and _may_use_tf32(parts_of(candidate)[1].optimized):
-            precision = "tf32"
+    if not isinstance(candidate, LoweredModule):
+        return dict(agreement.TOLERANCES)
+    recipe, built = parts_of(candidate)
+    return _tolerances(built.optimized, recipe.settings.precision)
+
+
+def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype, float]:
+    """The usual ones, unless the graph is computed in a lower precision."""
+    if precision in (None, "fp32") and _may_use_tf32(graph):
+        precision = "tf32"
     least = agreement.TOLERANCES[_AS_EXACT_AS.get(precision or "", torch.float64)]
     return {dtype: max(usual, least) for dtype, usual in agreement.TOLERANCES.items()}
 
@@ -87,9 +101,10 @@ def undone(models: Iterable[Any], call: Call) -> AbstractContextManager[None]:
     return session.undone(reachable, written)
 
 
-def findings(expected: Any, actual: Any, candidate: Any, tolerances: Tolerances) -> list[Finding]:
+def findings(
+    expected: Any, actual: Any, graph: TracedModule | None, tolerances: Tolerances
+) -> list[Finding]:
     """Of two outcomes. Only shapes and dtypes are compared downstream of a random op."""
-    graph = graph_of(candidate)
     step = agreement.quantization_step(graph.graph) if graph else 0.0
     found = agreement.findings(
         expected, actual, tolerances=tolerances, slack=step, stands_for=stands_for
