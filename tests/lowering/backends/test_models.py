@@ -7,7 +7,7 @@ import torch
 
 from lowering import assert_agrees, lower
 from tests.support import hazard_harness, networks, random_graphs, zoo
-from tests.support.hazards import CASES
+from tests.support.hazards import PARAMETERS
 
 BACKENDS = ["reference", "cpu", "cuda", "onnx"]
 FAMILIES = {
@@ -19,7 +19,7 @@ FAMILIES = {
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", PARAMETERS)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_hazard(backend, case, device_for):
     with device_for(backend):
