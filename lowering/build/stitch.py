@@ -8,13 +8,14 @@ from typing import Any
 
 from torch import fx
 
-from acc.errors import AccError, BuildError, GuardError
+from acc.errors import AccError, BuildError
 from acc.ir import facts, metadata
+from lowering.build.handover import Handover
 from lowering.build.partition import Place, Plan
-from lowering.kit.backend import Backend, Builder, Partition, Program
+from lowering.kit.backend import Backend, Builder, Partition
 from lowering.kit.weights import Weight, Weights
 from passes.core import analysis
-from passes.shapes import Shaped, sizes
+from passes.core.builder import env_of
 from passes.shapes.inference import symbolic
 
 
@@ -32,6 +33,7 @@ def convert(partition: Partition, backend: Backend) -> Builder:
     for node in partition.nodes:
         kwargs: Any = fx.map_arg(node.kwargs, value_of)
         builder.node = node
+        env_of(node.graph.owning_module).source = facts.source[node]
         if analysis.is_element(node):
             values[node] = kwargs["input"][kwargs["idx"]]
             continue
@@ -58,7 +60,7 @@ class Stitched:
         self.backend, self.plan, self._module = backend, plan, module
         self._graph = fx.Graph()
         self._copies: dict[fx.Node, fx.Node] = {}
-        self._objects: list[Any] = []  # builders, weights and the nodes of other attributes
+        self._objects: list[Any] = []  # handovers, weights and the nodes of other attributes
         self._loaded = self._graph.placeholder("loaded")
         builders = iter(self.builders)
         for step in plan.steps:
@@ -90,49 +92,18 @@ class Stitched:
         self._copies[node] = held
 
     def _add_partition(self, partition: Partition, builder: Builder) -> None:
-        inputs = [self._copy_of(node) for node in partition.inputs]
-        results = self._graph.call_method("__call__", (self._refer_to(builder), *inputs))
+        handover = Handover(builder, self.backend)
+        operands = [self._copy_of(node) for node in handover.operands]
+        results = self._graph.call_method("__call__", (self._refer_to(handover), *operands))
         for index, node in enumerate(partition.outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, index))
 
     def load(self, weights: Weights) -> Any:
         def loaded(value: Any) -> Any:
-            if isinstance(value, Builder):
-                return _checked(value.load(weights), value.partition)
+            if isinstance(value, Handover):
+                return value.load(weights)
             if isinstance(value, Weight):
                 return weights[value]
             return metadata.fetch_attribute(self._module, value.target)
 
         return functools.partial(self._function, None, [loaded(value) for value in self._objects])
-
-
-def _checked(program: Program, partition: Partition) -> Program:
-    """The guards on a call vouch for the graph's inputs. What PyTorch computed is checked here,
-    since an opaque call's shape is only inferred, and native code would read out of bounds."""
-    expected = [
-        (index, node, shaped)
-        for index, node in enumerate(partition.inputs)
-        if node not in facts.input_index and isinstance(shaped := symbolic(node), Shaped)
-        if all(
-            s in partition.symbols
-            for size in shaped.shape
-            for s in getattr(size, "free_symbols", ())
-        )
-    ]
-    if not expected:
-        return program
-
-    def run(*inputs: Any) -> Any:
-        values = {symbol: binding.read(inputs) for symbol, binding in partition.symbols.items()}
-        for index, node, shaped in expected:
-            shape, actual = [sizes.evaluate(size, values) for size in shaped.shape], inputs[index]
-            if list(actual.shape) != shape or actual.dtype != shaped.dtype:
-                raise GuardError(
-                    f"{node.name} was expected to be {shaped.dtype} {shape}, and is "
-                    f"{actual.dtype} {list(actual.shape)}",
-                    facts.source[node],
-                    "lower the model again with a sample like this call",
-                )
-        return program(*inputs)
-
-    return run

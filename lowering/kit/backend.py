@@ -21,7 +21,9 @@ from passes.core import analysis, derived
 from passes.core.builder import env_of
 from passes.core.rewrite import Rule
 from passes.shapes import Shaped, sizes
+from passes.shapes.env import Condition
 from passes.shapes.inference import symbolic
+from passes.shapes.sizes import Size
 
 Check = Callable[[fx.Node], str | None]  # the reason for refusing a node, or None
 Program = Callable[..., Sequence[Any]]
@@ -47,6 +49,10 @@ class Binding:
 
     def read(self, inputs: Sequence[Tensor]) -> int:
         return (inputs[self.index].shape[self.dim] - self.offset) // self.scale
+
+    def value(self, shape: Sequence[int]) -> int:
+        """The same, from the shape of that input."""
+        return (shape[self.dim] - self.offset) // self.scale
 
 
 @dataclass
@@ -80,6 +86,19 @@ class Builder(abc.ABC):
         """The shape and dtype of the node being converted."""
         result: Shaped = symbolic(self.node)
         return result
+
+    def expect(self, op: str, left: Size, right: Size) -> None:
+        """Build only for calls where `left op right`. PyTorch runs the partition on the others.
+
+        `op` is eq, ne, lt, le, gt or ge. From here on, `env.decide` knows that it holds.
+        """
+        env = env_of(self.node.graph.owning_module)
+        if not env.decide(op, left, right):
+            env.choose(Condition(op, left, right))
+
+    def assume(self, op: str, left: Size, right: Size) -> bool:
+        """Whether `left op right` on the sample. Other calls are expected to go the same way."""
+        return env_of(self.node.graph.owning_module).assume(op, left, right)
 
     @abc.abstractmethod
     def input(self, node: fx.Node) -> Any:

@@ -36,8 +36,10 @@ class NodeBuilder:
     def __init__(self, module: fx.GraphModule, like: fx.Node) -> None:
         self.module, self.like = module, like
         self.added: list[fx.Node] = []
+        self._env_before: ShapeEnv | None = None
 
     def record(self, op: Op, kwargs: dict[str, Any]) -> fx.Node:
+        self._env_before = self._env_before or env_of(self.module).scratch()
         arguments: Any = fx.node.map_aggregate(op.complete(kwargs), self._computed)
         node = self.module.graph.call_function(op.function, kwargs=dict(arguments))
         self.added.append(node)
@@ -71,6 +73,9 @@ class NodeBuilder:
         return next(n for n in self.module.graph.nodes if facts.input_index.get(n) == index)
 
     def undo(self) -> None:
+        """Take back the nodes, and the conditions that their shapes rested on."""
+        if self._env_before is not None:
+            env_of(self.module).restore(self._env_before)
         while self.added:
             self.module.graph.erase_node(self.added.pop())
 

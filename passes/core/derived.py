@@ -18,6 +18,8 @@ _ANALYSIS, _SPECIALIZE = "passes.core.analysis", "passes.prepare.specialize"
 # The result over all the sizes allowed: a `Shaped`, a size, a `Condition`, a constant, or a
 # container of them.
 symbolic = Fact[Any]("symbolic", "passes.shapes.inference")
+# A run may give other sizes than `symbolic` has, which is only what the backend is built for.
+expected = Flag("expected", "passes.shapes.inference")
 # The tensor follows from the weights alone, so it is computed at load time.
 constant = Flag("constant", _ANALYSIS)
 # Why the writes to this tensor's memory could not be made pure.
@@ -31,7 +33,7 @@ mutated = Flag("mutated", "passes.prepare.functionalize")
 # The node only picks a part out of one of the call's arguments.
 argument = Flag("argument", _SPECIALIZE)
 # The node belongs to a guard on sizes, which runs before everything else.
-hoisted = Flag("hoisted", _SPECIALIZE)
+hoisted = Flag("hoisted", "passes.core.guards")
 # The rules that matched the node and did not apply, each with its reason.
 declined = Fact[dict[str, str]]("declined", "passes.core.rewrite")
 # Concrete shapes, FLOPs and bytes, for one call.

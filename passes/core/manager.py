@@ -21,6 +21,7 @@ from acc.ir import metadata, structure
 from acc.ir.source import Source
 from acc.traced import TracedModule
 from passes.core.adoption import adopt_nodes
+from passes.core.guards import guard_conditions
 from passes.core.text import format_graph
 from passes.core.verifier import BrokenGraphError, Verifier
 
@@ -151,6 +152,7 @@ class _Run:
             self.timings.append((each.name, time.perf_counter() - start))
             if changed:
                 adopt_nodes(self.module)
+                guard_conditions(self.module)
             self._dump(each.name)
             if changed and self.manager.verify:
                 self.verifier.check(self.module)

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 
 from passes.shapes import sizes
-from passes.shapes.env import MisfitError, ShapeEnv, UnknownError
+from passes.shapes.env import Condition, MisfitError, ShapeEnv, UnknownError
 from passes.shapes.sizes import Size
 
 
@@ -34,7 +34,7 @@ class GradualEnv(ShapeEnv):
         names = {symbol.name for symbol in taken}
         self._names = (name for n in itertools.count() if (name := f"~{n}") not in names)
 
-    def fresh(self) -> Size:
+    def fresh(self, *, signed: bool = False) -> Size:
         self.unknowns.add(symbol := sympy.Symbol(next(self._names)))
         return symbol
 
@@ -46,6 +46,9 @@ class GradualEnv(ShapeEnv):
         if sizes.is_static(gap):
             return bool(getattr(operator, op)(gap, 0))
         return op == "ge" if isinstance(gap, sympy.Symbol) and op in ("ge", "lt") else None
+
+    def record(self, condition: Condition) -> None:
+        """Nothing will check it, so nothing may rest on it."""
 
     def equal(self, a: Size, b: Size, what: str = "sizes") -> Size:
         plainer = super().equal(a, b, what)

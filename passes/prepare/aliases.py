@@ -98,6 +98,14 @@ def reads_layout(node: fx.Node) -> bool:
     return bool(metadata.traits(node) & Trait.READS_STRIDES)
 
 
+def layout_dependent(module: fx.GraphModule) -> list[fx.Node]:
+    """The nodes that would do something else if their input had other strides."""
+    nodes = module.graph.nodes
+    writes = any(node.target is acc_ops.copy_ or node in facts.writes for node in nodes)
+    crossings = decided_by_strides(module.graph, families(module)) if writes else []
+    return [*filter(reads_layout, nodes), *crossings]
+
+
 def decided_by_strides(graph: fx.Graph, family_of: dict[fx.Node, Family]) -> list[fx.Node]:
     """The reshapes for which it matters whether they copy: a write on one side is followed by a
     read on the other."""

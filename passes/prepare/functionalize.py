@@ -16,12 +16,13 @@ from acc.ir import facts, metadata
 from passes.core import analysis, derived
 from passes.core.analysis import argument
 from passes.core.builder import building, env_of, ops
+from passes.core.guards import after_inputs, guard_conditions
 from passes.core.manager import Pass
 from passes.prepare import aliases, scatter
 from passes.prepare.aliases import Family
-from passes.prepare.specialize import after_inputs, guard, replace_by_literal
+from passes.prepare.specialize import replace_by_literal
 from passes.shapes import sizes
-from passes.shapes.env import Condition
+from passes.shapes.free import hold_strides
 from passes.shapes.inference import shape_of, symbolic
 
 
@@ -78,11 +79,9 @@ def _pin_layout(module: Any, nodes: list[fx.Node]) -> None:
             pattern.strides = metadata.of_tensor(given).stride
         else:
             pattern.dense_order = analysis.memory_order(given)
-    seen_at = {size: node for node in nodes for size in shape_of(argument(node, "input"))}
-    for size, node in seen_at.items():  # a dim of size 1 has no stride that matters
-        if not sizes.is_static(size) and not env.depends_on_data(size):
-            condition = Condition("eq" if env.sample(size) == 1 else "ne", size, 1)
-            guard(module, condition, facts.source[node], f"a layout that needs {condition}")
+    for node in nodes:
+        hold_strides(env, node)
+    guard_conditions(module, refuse_pins=True)
 
 
 def _leave_in_place(module: Any, family: Family, *, restore_strides: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
@@ -21,6 +22,29 @@ _EXAMPLE = 'for example dynamic_shapes={"x": {0: torch.export.Dim("batch", max=6
 _NO_LIMIT = 2**62
 
 
+@dataclass(frozen=True)
+class FreeSizes:
+    """Like True, for these sizes alone. Each is (which of the call's tensors, dim)."""
+
+    dims: frozenset[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class DynamicSize:
+    """Dim `dim` of the call's tensor number `input` is `scale * symbol + offset`.
+
+    A tuple of these is a `dynamic_shapes` too, in plain data.
+    """
+
+    input: int
+    dim: int
+    symbol: str
+    min: int
+    max: int | None
+    scale: int
+    offset: int
+
+
 def _refuse(what: str, hint: str = _EXAMPLE) -> UsageError:
     return UsageError(f"dynamic_shapes {what}", Source.of_caller(), hint)
 
@@ -28,6 +52,8 @@ def _refuse(what: str, hint: str = _EXAMPLE) -> UsageError:
 def input_shapes(traced: TracedModule, spec: Any, env: ShapeEnv) -> list[Shape]:
     """The shape of each input tensor, in the order of the convention, with symbols in `env`."""
     convention = traced.convention
+    if isinstance(spec, tuple) and spec and isinstance(spec[0], DynamicSize):
+        return _listed_shapes(convention.tensor_patterns(), spec, env)
     if isinstance(spec, tuple | list):
         if len(spec) > len(convention.inputs):
             raise _refuse(f"has {len(spec)} entries for {len(convention.inputs)} arguments")
@@ -48,6 +74,20 @@ def input_shapes(traced: TracedModule, spec: Any, env: ShapeEnv) -> list[Shape]:
         p for state in convention.state if state.before for p in tensor_patterns(state.before)
     ]
     return shapes + [pattern.sample_shape for pattern in carried]
+
+
+def _listed_shapes(
+    patterns: list[TensorPattern], listed: tuple[DynamicSize, ...], env: ShapeEnv
+) -> list[Shape]:
+    shapes = [list(pattern.sample_shape) for pattern in patterns]
+    for size in listed:
+        sample, rest = divmod(shapes[size.input][size.dim] - size.offset, size.scale)
+        if rest or size.scale < 1 or min(size.input, size.dim) < 0:
+            raise ValueError(f"{size} does not describe the sample")
+        where = f"dim {size.dim} of tensor {size.input}"
+        symbol = _symbol(size.symbol, sample, size.min, size.max, where, env)
+        shapes[size.input][size.dim] = size.scale * symbol + size.offset
+    return list(map(tuple, shapes))
 
 
 def input_nodes(graph: fx.Graph, shapes: list[Shape]) -> dict[fx.Node, Shape]:
@@ -89,9 +129,12 @@ def _size(dim: Any, sample: int, where: str, env: ShapeEnv) -> Size:
     if hint is None and not hasattr(dim, "min"):
         raise _refuse(f"gives {where} the value {dim!r}, and the sample's is {sample}")
 
-    name = where if hint else dim.__name__
-    low = max(int(dim.min or 0), 1)
-    high = math.inf if dim.max is None or dim.max > _NO_LIMIT else int(dim.max)
+    return _symbol(where if hint else dim.__name__, sample, dim.min, dim.max, where, env)
+
+
+def _symbol(name: str, sample: int, least: Any, most: Any, where: str, env: ShapeEnv) -> Size:
+    low = max(int(least or 0), 1)
+    high = math.inf if most is None or most > _NO_LIMIT else int(most)
     if not low <= sample <= high:
         raise _refuse(f"allows {name} from {low} to {high}, but {where} is {sample} in the sample")
     earlier = {symbol.name: value for symbol, value in env.samples.items()}.get(name, sample)

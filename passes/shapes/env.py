@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +48,13 @@ class Condition:
         opposite = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
         return Condition(opposite[self.op], self.left, self.right)
 
+    @property
+    def symbols(self) -> set[Any]:
+        return sizes.symbols_in(self.left, self.right)
+
+    def substituted(self, values: dict[Any, Size]) -> Condition:
+        return Condition(self.op, *(sizes.substituted(x, values) for x in (self.left, self.right)))
+
     def holds(self, values: dict[Any, int]) -> bool:
         sides = (sizes.evaluate(side, values) for side in (self.left, self.right))
         return bool(getattr(operator, self.op)(*sides))
@@ -56,7 +65,10 @@ class Condition:
 
 
 class ShapeEnv:
-    """Symbols with their ranges and sample values, and the conditions that shapes rest on."""
+    """Symbols with their ranges and sample values, and the conditions that shapes rest on.
+
+    A condition that is recorded is checked on each call, so from then on it counts as known.
+    """
 
     def __init__(self) -> None:
         self.ranges: dict[Any, Bounds] = {}
@@ -67,7 +79,10 @@ class ShapeEnv:
         self.conditions: dict[Condition, Source | None] = {}
         # Those of the conditions without which the model would not fail, but do something else.
         self.choices: dict[Condition, Source | None] = {}
+        # Those that the graph checks. Each partition checks the rest, as far as they concern it.
+        self.guarded: set[Condition] = set()
         self.source: Source | None = None  # of the op whose rule is running
+        self._known: dict[Size, Bounds] = {}  # the ranges, and what the conditions add to them
 
     def scratch(self) -> ShapeEnv:
         """A copy, in which to try a rule without recording what it requires."""
@@ -75,39 +90,88 @@ class ShapeEnv:
         vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
         return twin
 
+    def restore(self, scratch: ShapeEnv) -> None:
+        """Forget all that was recorded since `scratch` was made."""
+        vars(self).update(vars(scratch))
+
     def symbol(self, name: str, sample: int, low: int = 1, high: float = math.inf) -> Size:
-        symbol = sympy.Symbol(name, integer=True, nonnegative=True)
-        self.ranges[symbol], self.samples[symbol] = (low, high), sample
+        symbol = sympy.Symbol(name, integer=True, nonnegative=low >= 0 or None)
+        self.ranges[symbol] = self._known[symbol] = (low, high)
+        self.samples[symbol] = sample
         return symbol
 
-    def fresh(self) -> Size:
-        """A size that depends on data."""
+    def fresh(self, *, signed: bool = False) -> Size:
+        """A size that depends on data, or with `signed` any such integer."""
         symbol = sympy.Symbol(f"~{len(self.data_dependent)}", integer=True)
         self.data_dependent.add(symbol)
+        self._known[symbol] = (-math.inf if signed else 0, math.inf)
         return symbol
 
     def depends_on_data(self, *values: Size) -> bool:
-        symbols = (getattr(value, "free_symbols", ()) for value in values)
-        return any(not self.data_dependent.isdisjoint(found) for found in symbols)
+        return bool(self.data_dependent) and bool(self.data_dependent & sizes.symbols_in(*values))
 
     def sample(self, size: Size) -> int | None:
         known = sizes.is_static(size) or size.free_symbols <= self.samples.keys()
         return sizes.evaluate(size, self.samples) if known else None
 
     def decide(self, op: str, left: Size, right: Size) -> bool | None:
-        """The outcome of a comparison, if it is the same over the symbols' whole ranges."""
+        """The outcome of a comparison, if the ranges and the recorded conditions settle it."""
         if sizes.is_static(left, right):
             return bool(getattr(operator, op)(left, right))
-        low, high = sizes.bounds(left - right, self.ranges)
+        low, high = sizes.bounds(left - right, self._known)
         outcomes = {getattr(operator, op)(x, 0) for x in (low, min(max(low, 0), high), high)}
         return bool(outcomes.pop()) if len(outcomes) == 1 else None
 
+    def record(self, condition: Condition) -> None:
+        self.conditions.setdefault(condition, self.source)
+        # One on data is known only once the op that states it has run, which nothing here orders.
+        if not self.depends_on_data(condition.left, condition.right):
+            self._learn(condition.op, sizes.difference(condition.left, condition.right))
+
+    def _learn(self, op: str, gap: Size) -> None:
+        if sizes.is_static(gap):
+            return
+        scale, core, offset = sizes.in_parts(gap)
+        if scale < 0:
+            scale, offset = -scale, -offset
+            op = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}.get(op, op)
+        low, high = sizes.bounds(core, self._known)
+        if op in ("eq", "ge", "gt"):
+            low = max(low, -((offset - (op == "gt")) // scale))
+        if op in ("eq", "le", "lt"):
+            high = min(high, (-offset - (op == "lt")) // scale)
+        if op == "ne":
+            low, high = low + (scale * low == -offset), high - (scale * high == -offset)
+        self._known[core] = low, high
+
+    def zeros(self) -> list[Size]:
+        """The expressions that the conditions hold to 0, by `==` or from both sides."""
+        stated = [c.left - c.right for c in self.conditions if c.op == "eq"]
+        return stated + [core - low for core, (low, high) in self._known.items() if low == high]
+
     def require(self, op: str, left: Size, right: Size, problem: str) -> None:
+        """A condition without which eager fails. `problem` may have a `{}` for each side."""
         outcome = self.decide(op, left, right)
-        if outcome is False:
+        if outcome is None and self._on_sample(op, left, right) is not False:
+            self.record(Condition(op, left, right))
+        elif not outcome:
             raise MisfitError(problem.format(left, right))
-        if outcome is None:
-            self.conditions.setdefault(Condition(op, left, right), self.source)
+
+    def _on_sample(self, op: str, left: Size, right: Size) -> bool | None:
+        samples = self.sample(left), self.sample(right)
+        if None in samples or self.depends_on_data(left, right):
+            return None
+        return bool(getattr(operator, op)(*samples))
+
+    @contextlib.contextmanager
+    def unless_empty(self, *shapes: Shape) -> Iterator[None]:
+        """Around the checks that torch skips if one of these has no elements."""
+        try:
+            yield
+        except MisfitError:
+            count = sizes.product(size for shape in shapes for size in shape)
+            if not self.assume("eq", count, 0):
+                raise
 
     def equal(self, a: Size, b: Size, what: str = "sizes") -> Size:
         """Require two sizes to be equal, and return the plainer."""
@@ -124,17 +188,15 @@ class ShapeEnv:
         """A choice that changes a result's rank or meaning follows the sample, as a condition."""
         if (outcome := self.decide(op, left, right)) is not None:
             return outcome
-        samples = self.sample(left), self.sample(right)
-        if None in samples or self.depends_on_data(left, right):
+        if (outcome := self._on_sample(op, left, right)) is None:
             raise UnknownError
         condition = Condition(op, left, right)
-        outcome = condition.holds(self.samples)
-        self.choose(condition if outcome else condition.negated(), self.source)
+        self.choose(condition if outcome else condition.negated())
         return outcome
 
-    def choose(self, condition: Condition, source: Source | None) -> None:
-        self.conditions.setdefault(condition, source)
-        self.choices.setdefault(condition, source)
+    def choose(self, condition: Condition) -> None:
+        self.record(condition)
+        self.choices.setdefault(condition, self.source)
 
     def broadcast(self, a: Size, b: Size) -> Size:
         if a == 1 or b == 1:
@@ -150,6 +212,7 @@ class ShapeEnv:
         return self.equal(a, b)
 
     def floor_div(self, a: Size, b: Size) -> Size:
+        self.require("ne", b, 0, "it divides by 0")
         return sizes.floor_div(a, b)
 
     def ceil_div(self, a: Size, b: Size) -> Size:

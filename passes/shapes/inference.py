@@ -134,9 +134,11 @@ def _as_sampled(sample: Any) -> Any:
 def _unknown(sample: Any, env: ShapeEnv) -> Any:
     """Like the sample's result, with a fresh symbol for every size."""
     if isinstance(sample, TensorMetadata):
-        return Shaped(tuple(_unknown(size, env) for size in sample.shape), sample.dtype)
+        shape = tuple(env.fresh() for _ in sample.shape)
+        env.samples |= zip(shape, sample.shape, strict=True)
+        return Shaped(shape, sample.dtype)
     if type(sample) is int:
-        env.samples[symbol := env.fresh()] = sample
+        env.samples[symbol := env.fresh(signed=True)] = sample
         return symbol
     if isinstance(sample, dict):
         return {key: _unknown(part, env) for key, part in sample.items()}

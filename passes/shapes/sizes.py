@@ -44,7 +44,7 @@ class FloorDiv(sympy.Function):
 
     @classmethod
     def eval(cls, a: Size, b: Size) -> Size:
-        if a.is_Integer and b.is_Integer:
+        if a.is_Integer and b.is_Integer and b:
             return a // b
         if not b.is_Integer:
             quotient = sympy.cancel(a / b)
@@ -86,15 +86,18 @@ def floor_div(a: Size, b: Size) -> Size:
 _OPERATIONS = {sympy.Add: "add", sympy.Mul: "mul", FloorDiv: "floordiv", Min: "min", Max: "max"}
 
 
+def _operation(size: Size) -> tuple[str, Any]:
+    if isinstance(size, sympy.Pow):
+        return "mul", [size.base] * int(size.exp)
+    return _OPERATIONS[type(size)], size.args
+
+
 def fold(size: Size, leaf: Callable[[Size], Any], apply: Callable[[str, Any, Any], Any]) -> Any:
     """Reduce an expression from its ints and symbols, by add, mul, floordiv, min and max."""
     size = simplest(size)
     if isinstance(size, int | sympy.Symbol):
         return leaf(size)
-    if isinstance(size, sympy.Pow):
-        name, operands = "mul", [size.base] * int(size.exp)
-    else:
-        name, operands = _OPERATIONS[type(size)], size.args
+    name, operands = _operation(size)
     values = [fold(operand, leaf, apply) for operand in operands]
     return functools.reduce(functools.partial(apply, name), values)
 
@@ -113,14 +116,57 @@ def evaluate(size: Size, values: Mapping[Any, int]) -> int:
     return int(fold(size, lambda x: values.get(x, x), lambda name, a, b: _ON_INTS[name](a, b)))
 
 
-def bounds(size: Size, ranges: Mapping[Any, Bounds]) -> Bounds:
-    """An interval that holds the size. A symbol with no range is any size at all."""
+def symbols_in(*values: Any) -> set[Any]:
+    return {symbol for value in values for symbol in getattr(value, "free_symbols", ())}
 
-    def leaf(x: Size) -> Bounds:
-        return (x, x) if isinstance(x, int) else ranges.get(x, (0, math.inf))
 
-    low, high = fold(size if is_static(size) else _expanded(size), leaf, _on_intervals)
-    return low, high
+def substituted(size: Size, values: Mapping[Any, Size]) -> Size:
+    """The size, with other sizes in place of some of its symbols."""
+    found = {symbol: sympy.sympify(values[symbol]) for symbol in symbols_in(size) & values.keys()}
+    return simplest(size.xreplace(found)) if found else size
+
+
+def difference(a: Size, b: Size) -> Size:
+    return a - b if is_static(a, b) else simplest(_expanded(a - b))
+
+
+@functools.lru_cache(4096)
+def in_parts(size: Size) -> tuple[int, Size, int]:
+    """(scale, core, offset), where `core` is the same for all sizes that differ only in those."""
+    offset, rest = _expanded(size).as_coeff_Add()
+    scale, core = rest.primitive() if rest.is_Add else rest.as_coeff_Mul()
+    if core.could_extract_minus_sign():
+        scale, core = -scale, -core
+    return int(scale), core, int(offset)
+
+
+def bounds(size: Size, known: Mapping[Size, Bounds]) -> Bounds:
+    """An interval that holds the size, given intervals for symbols and for other `in_parts` cores.
+
+    A symbol that has none may be any size, or any integer at all if sympy knows no sign for it.
+    """
+    if is_static(size := simplest(size)):
+        return size, size
+    scale, core, offset = in_parts(size)
+    found = _by_structure(core, known)
+    scaled = _on_intervals("add", _on_intervals("mul", found, (scale, scale)), (offset, offset))
+    # Multiplied out, (h - 2) * (w - 2) is no longer seen to be positive.
+    return scaled if size == core else _within(scaled, _by_structure(size, known))
+
+
+def _by_structure(size: Size, known: Mapping[Size, Bounds]) -> Bounds:
+    if is_static(size := simplest(size)):
+        return size, size
+    if size.is_Symbol:
+        return known.get(size, (0 if size.is_nonnegative else -math.inf, math.inf))
+    name, operands = _operation(size)
+    parts = (_by_structure(operand, known) for operand in operands)
+    found = functools.reduce(functools.partial(_on_intervals, name), parts)
+    return _within(found, known.get(size, found))
+
+
+def _within(a: Bounds, b: Bounds) -> Bounds:
+    return max(a[0], b[0]), min(a[1], b[1])
 
 
 def _on_intervals(name: str, a: Bounds, b: Bounds) -> Bounds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -12,7 +13,7 @@ from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from passes.shapes import sizes
 from passes.shapes.env import Condition, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules.table import rule, shaped
-from passes.shapes.sizes import Size
+from passes.shapes.sizes import Shape, Size
 
 
 class Ratio:
@@ -20,6 +21,14 @@ class Ratio:
 
     def __init__(self, numerator: Size, denominator: Size) -> None:
         self.numerator, self.denominator = numerator, denominator
+
+
+@dataclass(frozen=True)
+class _AllOf:
+    """A truth value, which is `outcome` exactly where all the conditions hold."""
+
+    conditions: tuple[Condition, ...]
+    outcome: bool
 
 
 def _is_size(value: Any) -> bool:
@@ -44,16 +53,24 @@ def _scalar(env: ShapeEnv, *, op: str, operands: Any) -> Any:
     if op == "len" and hasattr(operands[0], "length"):
         return operands[0].length
     if op in ("eq", "ne") and all(isinstance(operand, tuple) for operand in operands):
-        differing = [(a, b) for a, b in zip(*operands, strict=True) if not sizes.same(a, b)]
-        if len(differing) > 1:
-            raise UnknownError
-        return _scalar(env, op=op, operands=differing[0]) if differing else op == "eq"
+        return _compared_shapes(env, op, *operands)
     if isinstance(ratio := operands[0], Ratio) and op in ("floor", "ceil"):
         divide = env.floor_div if op == "floor" else env.ceil_div
         return divide(ratio.numerator, ratio.denominator)
     if not all(map(_is_size, operands)):
         raise UnknownError
     return _on_sizes(env, op, *operands)
+
+
+def _compared_shapes(env: ShapeEnv, op: str, a: Shape, b: Shape) -> Any:
+    if not all(map(_is_size, (*a, *b))):
+        raise UnknownError
+    pairs = [(x, y) for x, y in zip(a, b, strict=False) if not sizes.same(x, y)]
+    if len(a) != len(b) or any(env.decide("ne", *pair) for pair in pairs):
+        return op == "ne"
+    if len(pairs) > 1:
+        return _AllOf(tuple(Condition("eq", *pair) for pair in pairs), op == "eq")
+    return _on_sizes(env, op, *pairs[0]) if pairs else op == "eq"
 
 
 def _on_sizes(env: ShapeEnv, op: str, a: Size, b: Size = None) -> Any:
@@ -81,9 +98,29 @@ def _not_a_shape(env: ShapeEnv, **_: Any) -> Any:
     raise UnknownError
 
 
-@rule("guard guard_size guard_disjoint")
-def _guard(env: ShapeEnv, **_: Any) -> None:
+@rule("guard_size guard_disjoint")
+def _no_result(env: ShapeEnv, **_: Any) -> None:
     return None
+
+
+@rule("guard")
+def _guard(env: ShapeEnv, *, value: Any, expected: Any, **_: Any) -> None:
+    for condition in guarded_conditions(env, value, expected) or ():
+        if not env.decide(condition.op, condition.left, condition.right):
+            env.choose(condition)
+
+
+def guarded_conditions(env: ShapeEnv, value: Any, expected: Any) -> list[Condition] | None:
+    """What a guard asks of the inputs' sizes, or None if only running it can tell."""
+    if isinstance(value, Condition):
+        found = [value if expected else value.negated()]
+    elif isinstance(value, _AllOf) and bool(expected) == value.outcome:
+        found = list(value.conditions)
+    elif isinstance(value, sympy.Expr) and type(expected) is int:
+        found = [Condition("eq", value, expected)]
+    else:
+        return [] if isinstance(value, int | float) and value == expected else None
+    return None if any(env.depends_on_data(c.left, c.right) for c in found) else found
 
 
 @rule("full rand randn")

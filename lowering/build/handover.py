@@ -1,0 +1,139 @@
+"""Checking, on each call, what is handed to a partition.
+
+The guards vouch for the graph's own inputs. A program also rests on what PyTorch computed for it,
+and on the conditions that no guard checks. A call that does not fit those is still one that eager
+may take, so PyTorch runs the partition's ops for it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from acc import acc_ops
+from acc.errors import GuardError
+from acc.ir import facts, metadata
+from lowering.kit.backend import Backend, Builder, Program
+from lowering.kit.weights import Weight, Weights
+from passes.core import analysis, derived
+from passes.core.builder import env_of
+from passes.shapes import sizes
+from passes.shapes.env import Condition
+from passes.shapes.inference import symbolic
+
+_REMEMBERED_SIZES = 256
+
+
+class Handover:
+    """`load` gives a function of the values of `operands` that returns the partition's outputs."""
+
+    def __init__(self, builder: Builder, backend: Backend) -> None:
+        self._builder = builder
+        self._partition = partition = builder.partition
+        self._conditions = _unguarded_conditions(builder)
+        self._tensors = [
+            (index, metadata.of_tensor(node), analysis.device_of(node))
+            for index, node in enumerate(partition.inputs)
+            if metadata.is_tensor(node) and node not in facts.input_index
+        ]
+        inside = {*partition.nodes, *partition.inputs}
+        outside = (x for node in partition.nodes for x in node.all_input_nodes if x not in inside)
+        numbers = [x for x in dict.fromkeys(outside) if not analysis.is_constant(x)]
+        expects = any(node in derived.expected for node in numbers)
+        self._checks = backend.sizes != "any" and bool(self._conditions or self._tensors or expects)
+        self.operands = [*partition.inputs, *(numbers if self._checks else ())]
+
+    def load(self, weights: Weights) -> Program:
+        program = self._builder.load(weights)
+        if not self._checks:
+            return program
+        count, fits = len(self._partition.inputs), functools.lru_cache(_REMEMBERED_SIZES)(self._fit)
+
+        def run(*values: Any) -> Sequence[Any]:
+            inputs = values[:count]
+            if self._are_plain(inputs) and fits(*[x.shape for x in inputs], *values[count:]):
+                return program(*inputs)
+            return self._run_in_pytorch(values, weights)
+
+        return run
+
+    def _are_plain(self, inputs: Sequence[Any]) -> bool:
+        plain = True
+        for index, sampled, device in self._tensors:
+            value = inputs[index]
+            is_tensor = isinstance(value, Tensor)
+            if not is_tensor or value.dtype != sampled.dtype or value.dim() != len(sampled.shape):
+                found = f"{value.dtype} with {value.dim()} dims" if is_tensor else type(value)
+                wanted = f"{sampled.dtype} with {len(sampled.shape)} dims"
+                raise _unexpected(self.operands[index], wanted, found)
+            plain = plain and _is_plain(value, device)
+        return plain
+
+    def _fit(self, *given: Any) -> bool:
+        """Whether the program is built for these shapes, and then numbers, of the operands."""
+        values = {s: at.value(given[at.index]) for s, at in self._partition.symbols.items()}
+        try:
+            if not all(condition.holds(values) for condition in self._conditions):
+                return False
+            pairs = zip(self.operands, given, strict=True)
+            misfits = [node for node, actual in pairs if _evaluated(node, values) != actual]
+        except ZeroDivisionError:
+            return False
+        if misfits and not any(node in derived.expected for node in self.operands):
+            actual = given[self.operands.index(misfits[0])]
+            raise _unexpected(misfits[0], _evaluated(misfits[0], values), actual)
+        return not misfits
+
+    def _run_in_pytorch(self, given: Sequence[Any], weights: Weights) -> list[Any]:
+        values = dict(zip(self.operands, given, strict=True))
+
+        def value_of(node: fx.Node) -> Any:
+            return values[node] if node in values else weights[Weight(node)]
+
+        for node in self._partition.nodes:
+            kwargs: Any = fx.map_arg(node.kwargs, value_of)
+            values[node] = analysis.op_of(node)(**kwargs)
+        return [_as_from_a_program(node, values[node]) for node in self._partition.outputs]
+
+
+def _unguarded_conditions(builder: Builder) -> list[Condition]:
+    env = env_of(builder.partition.nodes[0].graph.owning_module)
+    unguarded = (c for c in env.conditions if c not in env.guarded)
+    normalized = (Condition(c.op, sizes.difference(c.left, c.right), 0) for c in unguarded)
+    return [c for c in normalized if c.symbols <= builder.partition.symbols.keys()]
+
+
+def _is_plain(tensor: Tensor, device: torch.device) -> bool:
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and tensor.device.type == device.type
+        and device.index in (None, tensor.device.index)
+    )
+
+
+def _evaluated(node: fx.Node, values: dict[Any, int]) -> Any:
+    if metadata.is_tensor(node):
+        return tuple(sizes.evaluate(size, values) for size in symbolic(node).shape)
+    return sizes.evaluate(symbolic(node), values)
+
+
+def _as_from_a_program(node: fx.Node, value: Any) -> Any:
+    """In memory of its own, and in eager's layout, which the passes have not kept."""
+    if not metadata.is_tensor(node) or value.layout != torch.strided or value.is_quantized:
+        return value
+    order = analysis.memory_order(node)
+    return acc_ops.laid_out(input=value, order=order) if value.dim() == len(order) else value
+
+
+def _unexpected(node: fx.Node, wanted: Any, found: Any) -> GuardError:
+    return GuardError(
+        f"{node.name} was expected to be {wanted}, and is {found}",
+        facts.source[node],
+        "lower the model again with a sample like this call",
+    )
