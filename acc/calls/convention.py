@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from acc.calls import autocast
 from acc.calls.patterns import (
@@ -20,6 +20,7 @@ from acc.calls.patterns import (
 )
 from acc.calls.results import Output, Template, fill_parts
 from acc.calls.slots import Slot
+from acc.calls.stand_ins import forward_of
 from acc.errors import GuardError, UsageError
 from acc.ir import structure
 from acc.ir.source import Source
@@ -31,7 +32,7 @@ _Parameter = inspect.Parameter
 def signature_of(model: Callable[..., Any], defaults: dict[str, Any]) -> inspect.Signature:
     """The signature without annotations, which need not be picklable, and with more defaults."""
     try:
-        signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
+        signature = inspect.signature(forward_of(model))
     except ValueError:  # a builtin, or a scripted module
         signature = inspect.signature(lambda *args, **kwargs: None)
     parameters = [

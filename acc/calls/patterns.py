@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.ir import structure
+from acc.ir import inert, structure
 from acc.torch_private import overrides_torch_function
 
 
@@ -95,7 +95,7 @@ class ContainerPattern:
 
     def match(self, value: Any, found: Found) -> None:
         parts = structure.children(value)
-        if parts is None or value.__class__ is not self.cls:
+        if parts is None or inert.class_of(value) is not self.cls:
             raise MismatchError("type", self.cls.__name__, type(value).__name__)
         if parts.keys() != self.parts.keys() or (self.ordered and list(parts) != list(self.parts)):
             if isinstance(value, tuple | list):
@@ -125,7 +125,7 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
     if (parts := structure.children(value)) is None:
         return ValuePattern(copy.copy(value) if isinstance(value, np.ndarray | set) else value)
     patterns = {key: pattern_of(part, (*path, key)) for key, part in parts.items()}
-    return ContainerPattern(value.__class__, patterns, ordered=isinstance(value, dict))
+    return ContainerPattern(inert.class_of(value), patterns, ordered=inert.is_a(value, dict))
 
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:

@@ -6,11 +6,12 @@ import collections
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from acc.ir import structure
+from acc.ir import inert, structure
 
 WHOLE = (list, collections.deque, set)
 ALL = None  # the key of the one entry that is the whole of a list, a set or an array
@@ -36,25 +37,27 @@ class Slot:
     name: str
 
     def get(self) -> Any:
+        if inert.is_a(self.holder, dict):
+            return dict.get(self.holder, self.key, MISSING)
         return entries_of(self.holder).get(self.key, MISSING)
 
     def set(self, value: Any) -> None:
-        holder = self.holder
-        if isinstance(holder, np.ndarray):
-            holder[...] = value
-        elif isinstance(holder, WHOLE):
-            holder.clear()
-            (holder.update if isinstance(holder, set) else holder.extend)(value)
+        """No override of the holder's runs: it would not see the value that the model gave it."""
+        holder, key = self.holder, self.key
+        base = inert.base_of(type(holder))
+        if inert.is_a(holder, np.ndarray):
+            np.asarray(holder)[...] = value
+        elif base in WHOLE:
+            base.clear(holder)
+            (base.update if base is set else base.extend)(holder, value)
         elif value is not MISSING:
-            (holder.__setitem__ if isinstance(holder, dict) else _setter(holder))(self.key, value)
-        elif isinstance(holder, dict):
-            holder.pop(self.key, None)
+            _accessors(holder, key)[0](value)
         elif self.get() is not MISSING:
-            delattr(holder, self.key)
+            _accessors(holder, key)[1]()
 
     def add(self, value: Any) -> None:
-        if isinstance(self.holder, list):
-            self.holder.extend(value)
+        if inert.is_a(self.holder, list):
+            list.extend(self.holder, value)
         else:
             self.set(self.get() + value)
 
@@ -66,21 +69,26 @@ class Slot:
         return Slot, ({} if value is MISSING else {0: value}, 0, self.name)
 
 
-def _setter(holder: Any) -> Callable[[str, Any], None]:
-    setter: Any = type.__setattr__ if isinstance(holder, type) else object.__setattr__
-    return lambda name, value: setter(holder, name, value)
+def _accessors(holder: Any, key: Any) -> list[Callable[..., None]]:
+    """What sets an entry, and what deletes it."""
+    if base := inert.base_of(type(holder)):
+        return [partial(method, holder, key) for method in (base.__setitem__, base.__delitem__)]
+    owner: Any = type if inert.is_a(holder, type) else object
+    return [partial(method, holder, key) for method in (owner.__setattr__, owner.__delattr__)]
 
 
-def entries_of(holder: Any) -> Any:
-    if isinstance(holder, dict):
-        return holder
-    if isinstance(holder, WHOLE):
-        return {ALL: tuple(holder)}
-    if isinstance(holder, np.ndarray):
-        return {ALL: holder.copy()}
-    if isinstance(holder, type):
-        return vars(holder)
-    if isinstance(holder, types.CellType):
+def entries_of(holder: Any) -> dict[Any, Any]:
+    """A copy of what each slot of `holder` has."""
+    cls = type(holder)
+    if issubclass(cls, dict):
+        return inert.entries(holder)
+    if issubclass(cls, WHOLE):
+        return {ALL: inert.items(holder)}
+    if issubclass(cls, np.ndarray):
+        return {ALL: np.array(holder)}
+    if issubclass(cls, type):
+        return inert.of_class(holder, "__dict__").copy()
+    if cls is types.CellType:
         return {"cell_contents": contents_of(holder)}
     return {field.name: value for field, value in (structure.children(holder) or {}).items()}
 

@@ -9,13 +9,14 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from acc import arguments
 from acc.calls import autocast
 from acc.calls.convention import Convention, first_places, name_arguments, signature_of
 from acc.calls.patterns import ContainerPattern, Pattern, ValuePattern, attributes_of, pattern_of
 from acc.calls.results import Given, Literal, Template
+from acc.calls.stand_ins import forward_of, module_behind
 from acc.capture.options import Options
 from acc.capture.python import patches, reach, rewriter
 from acc.capture.record import tracked
@@ -70,7 +71,7 @@ class Run:
     def _take_arguments(self, signature: inspect.Signature, named: dict[str, Any]) -> Convention:
         """Add the placeholders, and replace the values in `named` by the model's own copies."""
         tape, concrete = self.tape, self.options.concrete
-        function = self.model.forward if isinstance(self.model, nn.Module) else self.model
+        function = forward_of(self.model)
         tape.fixed_source = defined_at = Source.of_function(function)
         annotations = _annotations(function)
         patterns: dict[str, Pattern] = {}
@@ -129,19 +130,18 @@ class Run:
         recorder, model = self.recorder, self.model
         with (
             torch.no_grad(),
-            rewriter.rewritten(self._functions_to_rewrite(), recorder.checks),
-            patches.installed(model, self.snapshot.functions),
-            recorder.running(),
-            self.options.observer(),
+            patches.installed(model, self.snapshot.functions) as undo,
         ):
-            try:
-                if self.options.replay and type(model).__mro__[1] is fx.GraphModule:
-                    self.result = replay(model, [*args, *kwargs.values()])  # type: ignore[arg-type]
-                else:
-                    self.result = model(*args, **kwargs)
-            except Exception:
-                if recorder.tape.failure is None:
-                    raise
+            undo.enter_context(rewriter.rewritten(self._functions_to_rewrite(), recorder.checks))
+            with recorder.running(), self.options.observer():
+                try:
+                    if self.options.replay and type(model).__mro__[1] is fx.GraphModule:
+                        self.result = replay(model, [*args, *kwargs.values()])  # type: ignore[arg-type]
+                    else:
+                        self.result = patches.rebound(model)(*args, **kwargs)
+                except Exception:
+                    if recorder.tape.failure is None:
+                        raise
         if recorder.tape.failure is not None:
             raise recorder.tape.failure from None
         self._refuse_strangers()
@@ -150,10 +150,11 @@ class Run:
 
     def _functions_to_rewrite(self) -> list[FunctionType]:
         model, options = self.model, self.options
-        if not isinstance(model, nn.Module):
-            wanted = options.rewrite_all or model in options.rewritten
-            return list(reach.functions_behind(model)) if wanted else []
-        classes = {type(module) for module in model.modules()}
+        wanted = options.rewrite_all or model in options.rewritten
+        own = list(reach.functions_behind(model)) if wanted else []
+        if (root := module_behind(model)) is None:
+            return own
+        classes = {type(module) for module in root.modules()}
         listed = (*NORM_LAYERS, *(cls for cls in options.rewritten if isinstance(cls, type)))
         chosen = [
             cls
@@ -161,7 +162,9 @@ class Run:
             if issubclass(cls, listed)
             or (options.rewrite_all and not cls.__module__.startswith(("torch.", "acc.")))
         ]
-        return list({function: None for cls in chosen for function in reach.methods_run_by(cls)})
+        entries = ("forward", "__call__", *(n for f in own for n in reach.names_in(f.__code__)))
+        methods = (function for cls in chosen for function in reach.methods_run_by(cls, entries))
+        return list(dict.fromkeys((*own, *methods)))
 
     def _refuse_strangers(self) -> None:
         """A tensor of unknown origin is a constant only if it was not made for this call."""

@@ -17,6 +17,7 @@ from acc.capture.python import patches
 from acc.capture.run import Run
 from acc.capture.state import settle
 from acc.capture.state.backups import Backups, PythonRng, rng_preserved
+from acc.capture.state.settings import settings_preserved
 from acc.capture.state.snapshot import Change, Snapshot
 from acc.errors import TraceError
 from acc.ir import facts, metadata, structure
@@ -44,21 +45,24 @@ def capture(
 
 
 @contextlib.contextmanager
-def undone(model: Any, written: Iterable[Tensor]) -> Iterator[None]:
-    """Run a model that has been captured, or a form of it, and leave no trace of the call."""
-    with patches.LOCK:
+def undone(model: Any, written: Iterable[Tensor], *, draws: bool = True) -> Iterator[None]:
+    """Run a model that has been captured, or a form of it, and leave no trace of the call.
+
+    If it `draws` no random numbers, the generators are left to other threads.
+    """
+    with patches.LOCK, contextlib.ExitStack() as undo:
         snapshot, backups = Snapshot(model, lambda module: False), Backups()
-        kept = (each for each in snapshot.objects.values() if type(each) is torch.Generator)
-        python_rng = PythonRng([*snapshot.generators, *kept])
+        undo.enter_context(settings_preserved())
+        if draws:
+            kept = (each for each in snapshot.objects.values() if type(each) is torch.Generator)
+            undo.callback(PythonRng([*snapshot.generators, *kept]).restore)
+            undo.enter_context(rng_preserved())
+        undo.callback(snapshot.restore)
+        undo.callback(backups.restore)
         for tensor in written:
             backups.save(tensor)
-        try:
-            with rng_preserved(), torch.no_grad():
-                yield
-        finally:
-            backups.restore()
-            snapshot.restore()
-            python_rng.restore()
+        with torch.no_grad():
+            yield
 
 
 class _Session:
@@ -83,7 +87,7 @@ class _Session:
         for _ in range(2):  # a module that the first attempt imports may draw numbers, once
             backups, python_rng = Backups(), PythonRng(snapshot.generators)
             try:
-                with rng_preserved():
+                with settings_preserved():
                     run = Run(*self._call, snapshot, backups)
             finally:
                 backups.restore()
@@ -129,11 +133,11 @@ class _Session:
         left = self._take_snapshot()
         try:
             second = self.record(left)
-            guarded = {change.slot.name for change in carried}
+            guarded = {(id(change.slot.holder), change.slot.key) for change in carried}
             steady = all(
                 c.in_leaf
                 or c.accumulates
-                or c.slot.name in guarded
+                or (id(c.slot.holder), c.slot.key) in guarded
                 or settle.same_values(c.old, c.new)
                 for c in left.changes()
             )

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-_NOT_THE_USER = frozenset({"torch", "acc", "passes", "lowering", "contextlib"})
+OUR_PACKAGES = ("acc", "passes", "lowering")
+_NOT_THE_USER = frozenset({*OUR_PACKAGES, "torch", "contextlib"})
 
 
 @dataclass(frozen=True)

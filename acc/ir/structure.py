@@ -2,13 +2,15 @@
 
 A container's children are a dict: positions for sequences, keys for dicts, and `Field`s for
 the attributes of dataclasses, `ModelOutput`s, key-value caches and other plain objects.
+Reading, rebuilding and assigning them runs none of their class's code.
 """
 
 from __future__ import annotations
 
 import collections
-import copyreg
+import contextlib
 import enum
+import functools
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ import torch
 from torch import Tensor
 
 from acc.errors import TraceError
+from acc.ir import inert
 from acc.ir.source import Source
 
 MAX_DEPTH = 50
@@ -26,7 +29,6 @@ Path = tuple[Any, ...]
 SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _ATOMS = (*SCALARS, Tensor, enum.Enum, types.ModuleType, torch.ScriptObject)
 _COMMON_ATOMS = frozenset({*SCALARS, Tensor, torch.nn.Parameter, slice})
-_SEQUENCES = (tuple, list, collections.deque)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,39 @@ class Field:
     name: str
 
 
-_MAXLEN, _FACTORY = Field("maxlen"), Field("default_factory")
+_MAXLEN = Field("maxlen")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where the instances of a class keep their children."""
+
+    base: Any  # the built-in container, if there is one
+    slots: dict[Field, Any]  # the descriptors of the attributes that are not in `__dict__`
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(cls: type) -> _Layout | None:
+    base, namespaces = inert.base_of(cls), inert.namespaces(cls)
+    if issubclass(cls, _ATOMS) or base is set:
+        return None
+    slots = {
+        Field(name): member
+        for space in namespaces
+        if "__slots__" in space
+        for name, member in space.items()
+        if type(member) is types.MemberDescriptorType
+    }
+    for owner, name in (
+        (collections.deque, "maxlen"),
+        (collections.defaultdict, "default_factory"),
+    ):
+        if issubclass(cls, owner):
+            slots[Field(name)] = vars(owner)[name]
+    constructors = [space["__new__"] for space in namespaces[:-1] if "__new__" in space]
+    hides_state_in_c = any(type(new) is not staticmethod for new in constructors)
+    is_plain_object = not hides_state_in_c and (slots or inert.of_class(cls, "__dictoffset__"))
+    return _Layout(base, slots) if base or is_plain_object or cls is types.SimpleNamespace else None
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -44,48 +78,20 @@ def children(value: Any) -> dict[Any, Any] | None:
         return None
     if cls is tuple or cls is list:
         return dict(enumerate(value))
-    if isinstance(value, _ATOMS) or callable(value):
+    if callable(value) or (layout := _layout(inert.class_of(value))) is None:
         return None
-    cls = value.__class__
     found: dict[Any, Any] = {}
-    if isinstance(value, _SEQUENCES):
-        found = dict(enumerate(value))
-    elif isinstance(value, dict):
-        found = dict(_base(cls).items(value))
-    elif not _is_plain_object(cls):
-        return None
-    if cls not in (tuple, list, dict, torch.Size):
-        found |= {Field(name): field for name, field in _fields(value).items()}
+    if layout.base is not None:
+        is_mapping = issubclass(cls, dict)
+        found = inert.entries(value) if is_mapping else dict(enumerate(inert.items(value)))
+    if cls is dict or issubclass(cls, inert.Disguised):
+        return found
+    if (attributes := inert.instance_dict(value)) is not None and attributes is not value:
+        found |= {Field(name): part for name, part in inert.entries(attributes).items()}
+    for field, slot in layout.slots.items():
+        with contextlib.suppress(AttributeError):  # it is empty
+            found[field] = slot.__get__(value)
     return found
-
-
-def _is_plain_object(cls: type) -> bool:
-    """Whether an instance's attributes are all there is to it, with no state hidden in C."""
-    if cls is types.SimpleNamespace:
-        return True
-    native = [base for base in cls.__mro__[:-1] if "__new__" in vars(base)]
-    in_python = all(isinstance(vars(base)["__new__"], staticmethod) for base in native)
-    return in_python and bool(cls.__dictoffset__ or _slots(cls))
-
-
-def _slots(cls: type) -> list[str]:
-    return copyreg._slotnames(cls) if hasattr(cls, "__slots__") else []  # type: ignore[attr-defined]
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    names = _slots(type(value))
-    if isinstance(value, collections.deque):
-        names = [*names, _MAXLEN.name]
-    elif isinstance(value, collections.defaultdict):
-        names = [*names, _FACTORY.name]
-    slots = {name: getattr(value, name) for name in names if hasattr(value, name)}
-    return getattr(value, "__dict__", {}) | slots
-
-
-def _base(cls: type) -> Any:
-    """The built-in class whose methods to use, past any overrides that forbid changes."""
-    bases = (collections.OrderedDict, dict, list, collections.deque)
-    return next((base for base in bases if issubclass(cls, base)), None)
 
 
 def rebuild(cls: Any, parts: dict[Any, Any]) -> Any:
@@ -94,23 +100,26 @@ def rebuild(cls: Any, parts: dict[Any, Any]) -> Any:
         return cls(parts.values())
     if cls is dict:
         return dict(parts)
-    if issubclass(cls, tuple):
-        items = [part for key, part in parts.items() if not isinstance(key, Field)]
-        in_c = cls is torch.Size or hasattr(cls, "n_sequence_fields")
+    base = inert.base_of(cls)
+    if base is tuple:
+        items = [part for key, part in parts.items() if type(key) is not Field]
+        in_c = cls is torch.Size or "n_sequence_fields" in inert.of_class(cls, "__dict__")
         container = cls(items) if in_c else tuple.__new__(cls, items)
-    elif issubclass(cls, collections.deque):
+    elif base is collections.deque:
         container = collections.deque.__new__(cls)
         collections.deque.__init__(container, (), parts[_MAXLEN])
     else:
-        container = (_base(cls) or (cls if cls is types.SimpleNamespace else object)).__new__(cls)
+        container = (base or (cls if cls is types.SimpleNamespace else object)).__new__(cls)
     assign(container, parts)
     return container
 
 
 def assign(container: Any, parts: dict[Any, Any]) -> None:
     """Replace a container's children, in place."""
-    items = {key: part for key, part in parts.items() if not isinstance(key, Field)}
-    if base := _base(type(container)):
+    layout = _layout(inert.class_of(container)) or _Layout(None, {})
+    base = layout.base
+    items = {key: part for key, part in parts.items() if type(key) is not Field}
+    if base not in (None, tuple):
         base.clear(container)
         if issubclass(base, dict):
             for key, item in items.items():
@@ -118,15 +127,16 @@ def assign(container: Any, parts: dict[Any, Any]) -> None:
         else:
             base.extend(container, items.values())
     if len(items) < len(parts):
-        attributes = getattr(container, "__dict__", {})
-        attributes.clear()
+        attributes: Any = inert.instance_dict(container)
+        if attributes is not None:
+            dict.clear(attributes)
         for key, part in parts.items():
-            if not isinstance(key, Field) or (key == _MAXLEN and base is collections.deque):
+            if type(key) is not Field or (key == _MAXLEN and base is collections.deque):
                 continue
-            if key == _FACTORY or key.name in _slots(type(container)):
-                object.__setattr__(container, key.name, part)
+            if key in layout.slots:
+                layout.slots[key].__set__(container, part)
             else:
-                attributes[key.name] = part
+                dict.__setitem__(attributes, key.name, part)
 
 
 def same_children(before: dict[Any, Any], after: dict[Any, Any] | None) -> bool:
@@ -158,7 +168,7 @@ def leaves(value: Any, path: Path = ("a value",)) -> Iterator[Any]:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves(value) if issubclass(type(leaf), Tensor)]
 
 
 def map_leaves(value: Any, function: Callable[[Any], Any], path: Path = ("a value",)) -> Any:
@@ -167,10 +177,17 @@ def map_leaves(value: Any, function: Callable[[Any], Any], path: Path = ("a valu
     if (parts := children(value)) is None:
         return function(value)
     mapped = {key: map_leaves(part, function, (*path, key)) for key, part in parts.items()}
-    return rebuild(value.__class__, mapped)
+    return rebuild(inert.class_of(value), mapped)
 
 
 def describe_path(path: Path) -> str:
     """`batch['ids'].mask`, for a path that starts with a name."""
-    steps = (f".{key.name}" if isinstance(key, Field) else f"[{key!r}]" for key in path[1:])
+    steps = (f".{key.name}" if type(key) is Field else f"[{_spelled(key)}]" for key in path[1:])
     return f"{path[0]}{''.join(steps)}"
+
+
+def _spelled(key: Any) -> str:
+    cls = inert.class_of(key)
+    if cls is tuple or cls is torch.Size:
+        return f"({', '.join(map(_spelled, key))}{',' * (len(key) == 1)})"
+    return repr(key) if cls in SCALARS else f"<{inert.of_class(cls, '__name__')}>"

@@ -22,6 +22,7 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 any_autocast = torch._C._is_any_autocast_enabled
 addmm_activation = torch._addmm_activation  # a GEMM with cuBLAS's ReLU or GELU epilogue
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # in a module's `__dict__`
 ScriptMethod = torch._C.ScriptMethod
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
@@ -67,6 +68,14 @@ def unbatched(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def global_hook_tables() -> list[dict[int, Any]]:
+    """Of the hooks that apply to every module."""
+    found = vars(nn.modules.module).items()
+    return [
+        table for name, table in found if name.startswith("_global_") and isinstance(table, dict)
+    ]
+
+
 def has_hooks(module: nn.Module) -> bool:
     everywhere = (
         nn.modules.module._global_forward_hooks,
@@ -90,6 +99,10 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
 
 # A count of a tensor's in-place writes. It misses those through `.data`.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def is_module_state(value: Any) -> bool:

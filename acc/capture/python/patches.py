@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -16,20 +17,39 @@ import torch
 from torch import nn
 
 from acc import torch_private
+from acc.calls.stand_ins import module_behind
 from acc.capture.python.reach import is_users, names_in
 from acc.capture.python.shadows import SHADOWS
 from acc.capture.record import extensions, tracked
 from acc.capture.record.opaque import Call, record_opaque
-from acc.ir.registry import active
+from acc.ir.registry import MODULE_MAPPERS, active
 from acc.ir.source import user_frame
 
 LOCK = threading.RLock()  # one trace at a time
+_INSTALLED: list[contextlib.ExitStack] = []  # more than one, if a model itself starts a trace
+
+
+def _leave_the_trace_to_the_parent() -> None:
+    global LOCK
+    LOCK = threading.RLock()
+    if _INSTALLED:
+        active.recording = None
+    while _INSTALLED:
+        _INSTALLED[-1].close()
+
+
+os.register_at_fork(after_in_child=_leave_the_trace_to_the_parent)
 
 
 @contextlib.contextmanager
-def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]:
-    """`functions` are those of the user's own that the model may run."""
+def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[contextlib.ExitStack]:
+    """`functions` are those of the user's own that the model may run.
+
+    Yields the stack of what is undone at the end, or at once in a forked child.
+    """
     with contextlib.ExitStack() as stack:
+        _INSTALLED.append(stack)
+        stack.callback(_INSTALLED.pop)
 
         def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> None:
             original = getattr(owner, name)
@@ -37,17 +57,18 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]
             setattr(owner, name, _intercepted(original, handler))
 
         stack.enter_context(torch_private.compilation_off())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         for name in ("is_compiling", "is_exporting"):
             intercept(torch.compiler, name, _is_compiling)
         intercept(np.random, "default_rng", _new_generator)
         intercept(nn.Module, "__call__", _call_module)
         intercept(nn.Module, "__setattr__", _set_attribute)
+        for cls, mapper in _mapped_classes():
+            intercept(cls, "forward", functools.partial(_call_mapped_forward, mapper))
         for scripted in (torch.jit.ScriptFunction, torch_private.ScriptMethod):
             intercept(scripted, "__call__", _call_script)
         for space in (torch, torch.random):
             for name in ("manual_seed", "get_rng_state", "set_rng_state"):
-                intercept(space, name, _call_as_written)
+                intercept(space, name, _call_on_generator)
         intercept(*torch_private.VMAP_SETUP, _call_unrecorded)
         for owner, name in torch_private.VMAP_PRIMITIVES:
             intercept(owner, name, _call_as_written)
@@ -58,12 +79,21 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[None]
             if name not in scope:
                 stack.callback(scope.pop, name)
                 scope[name] = shadow
-        yield
+        yield stack
+
+
+def rebound(model: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` that was bound before the patches would go past its class's mapper."""
+    for cls, _ in _mapped_classes():
+        patched = vars(cls)["forward"]
+        if type(model) is MethodType and model.__func__ is patched.__wrapped__:
+            return MethodType(patched, model.__self__)
+    return model
 
 
 def _scopes(model: Any, functions: Iterable[FunctionType]) -> list[dict[str, Any]]:
     """The globals of the code that the model is written in."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
+    modules = () if (root := module_behind(model)) is None else root.modules()
     names = {base.__module__ for cls in set(map(type, modules)) for base in cls.__mro__[:-1]}
     theirs = [
         name for name in names if name in sys.modules and not name.startswith(("torch.", "acc."))
@@ -79,6 +109,13 @@ def _intercepted(original: Callable[..., Any], handler: Callable[..., Any]) -> C
         return handler(active.recording, original, args, kwargs)
 
     return call
+
+
+def _mapped_classes() -> Iterator[tuple[type, Callable[..., Any]]]:
+    for name, mapper in MODULE_MAPPERS.items():
+        module, _, cls = name.rpartition(".")
+        if module in sys.modules:
+            yield getattr(sys.modules[module], cls), mapper
 
 
 def _mapped_globals(functions: Iterable[FunctionType]) -> list[tuple[dict[str, Any], str]]:
@@ -114,6 +151,11 @@ def _call_module(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
     return recorder.call_module(args[0], functools.partial(original, args[0]), args[1:], kwargs)
 
 
+def _call_mapped_forward(mapper: Any, recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    result = mapper(*args, **kwargs)
+    return original(*args, **kwargs) if result is NotImplemented else result
+
+
 def _set_attribute(recorder: Any, original: Any, args: Any, kwargs: Any) -> None:
     recorder.written_at[args[1]] = recorder.tape.source()
     original(*args, **kwargs)
@@ -134,6 +176,11 @@ def _call_as_written(recorder: Any, original: Any, args: Any, kwargs: Any) -> An
     target = Call(original, original.__name__.strip("_"))
     result = record_opaque(recorder, "call_function", target, original, args, kwargs)
     return result.pin() if isinstance(result, tracked.Number) else result
+
+
+def _call_on_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+    recorder.generators.note_draw()
+    return _call_as_written(recorder, original, args, kwargs)
 
 
 def _call_mapped_function(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:

@@ -17,15 +17,20 @@ from torch import nn
 
 import acc
 from acc.calls.slots import contents_of
+from acc.ir import inert, structure
+from acc.ir.source import OUR_PACKAGES
 
 _IS = dis.opmap["IS_OP"]
+_MAX_WRAPPERS = 20
+_WRAP_NOTHING = (type, nn.Module, *structure.SCALARS)
+_ROOT = os.path.dirname(os.path.dirname(acc.__file__))
 _INSTALLED = tuple(
     os.path.join(path, "")
     for path in (
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        os.path.dirname(acc.__file__),
+        *(os.path.join(_ROOT, package) for package in OUR_PACKAGES),
     )
 )
 
@@ -36,11 +41,11 @@ def is_users(code: CodeType) -> bool:
 
 
 def is_users_module(value: Any) -> bool:
-    if not isinstance(value, ModuleType):
+    if not inert.is_a(value, ModuleType):
         return False
-    package = vars(value).get("__name__", "").partition(".")[0]
+    package = (inert.stored(value, "__name__") or "").partition(".")[0]
     built_in = package != "__main__" and (package in sys.stdlib_module_names or package == "torch")
-    return not built_in and not (vars(value).get("__file__") or "").startswith(_INSTALLED)
+    return not built_in and not (inert.stored(value, "__file__") or "").startswith(_INSTALLED)
 
 
 def code_within(code: CodeType) -> Iterator[CodeType]:
@@ -57,11 +62,13 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 def functions_behind(value: Any, depth: int = 0) -> Iterator[FunctionType]:
     """The plain functions in a method, a property, a partial or a stack of decorators."""
-    if isinstance(value, FunctionType):
+    if type(value) is FunctionType:
         yield value
-    if depth < 20 and not isinstance(value, type | nn.Module):
+        if (wrapped := vars(value).get("__wrapped__")) is not None and depth < _MAX_WRAPPERS:
+            yield from functions_behind(wrapped, depth + 1)
+    elif depth < _MAX_WRAPPERS and not inert.is_a(value, _WRAP_NOTHING):
         for name in ("__func__", "__wrapped__", "fget", "func"):
-            if callable(inner := getattr(value, name, None)):
+            if callable(inner := inert.stored(value, name)):
                 yield from functions_behind(inner, depth + 1)
                 break
 
@@ -70,7 +77,8 @@ def methods_run_by(
     cls: type, entries: Iterable[str] = ("forward", "__call__")
 ) -> list[FunctionType]:
     """`forward` and the methods that it may call, in `cls` and its bases."""
-    bases = [vars(base) for base in cls.__mro__ if base not in (nn.Module, object)]
+    own = (base for base in inert.of_class(cls, "__mro__") if base not in (nn.Module, object))
+    bases = [inert.of_class(base, "__dict__") for base in own]
     found: dict[FunctionType, None] = {}
     pending = list(entries)
     seen = set(pending)
@@ -90,7 +98,7 @@ def methods_run_by(
 
 def _closed_over(function: FunctionType) -> list[FunctionType]:
     held = (contents_of(cell) for cell in function.__closure__ or ())
-    return [value for value in held if isinstance(value, FunctionType)]
+    return [value for value in held if type(value) is FunctionType]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from acc.capture.record import tracked
+from acc.ir import inert
 from acc.ir.registry import active
 
 
@@ -32,9 +32,7 @@ class _LikeType(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not _Type:  # a metaclass that was defined during a trace
             return super().__call__(*args, **kwargs)
-        if len(args) == 1 and issubclass(type(args[0]), tracked.DISGUISED):
-            return args[0].__class__
-        return type(*args, **kwargs)
+        return inert.class_of(*args) if len(args) == 1 else type(*args, **kwargs)
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, type) if cls is _Type else super().__instancecheck__(instance)

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from acc.calls.stand_ins import module_behind
 from acc.torch_private import own_tensors
 
 _RESERVED = frozenset({*dir(fx.GraphModule), *vars(nn.Module()), "meta", "convention", "run_graph"})
@@ -23,7 +24,7 @@ class Attributes:
         self._paths: dict[int, tuple[str, Any]] = {}
         self._taken: set[str] = set()
         self._next_suffix: dict[str, int] = {}
-        if isinstance(module := getattr(model, "__self__", model), nn.Module):
+        if (module := module_behind(model)) is not None:
             self._name_module(module, "")
 
     def _name_module(self, module: nn.Module, path: str) -> None:

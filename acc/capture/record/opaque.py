@@ -76,6 +76,8 @@ def record_opaque(
         raise
     finally:
         watch.call = None
+        if call.random:
+            recorder.generators.note_draw()
         call.random |= python_rng.restore()
     after = structure.leaves((values, named))
     if not structure.same_children(dict(enumerate(before)), dict(enumerate(after))):

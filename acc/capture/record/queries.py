@@ -47,6 +47,9 @@ def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> 
             "the model computes gradients, and acc compiles inference only",
             "put the module that does so in leaf_module_list",
         )
+    if name == "requires_grad" and func.__name__ == "__set__":
+        with recorder.paused():
+            recorder.watch.backups.save_requires_grad(args[0])
     if name == "device" and recorder.on_meta:
         return torch.device("cpu")  # so that the graph is one for real inputs
     if name in _DTYPE or (name == "type" and len(args) == 1 and not kwargs):

@@ -26,7 +26,7 @@ from acc.capture.state.backups import Backups
 from acc.capture.state.generators import Generators
 from acc.capture.state.snapshot import Snapshot
 from acc.ir import facts, metadata, structure
-from acc.ir.registry import MODULE_MAPPERS, Op, Trait, active
+from acc.ir.registry import Op, Trait, active
 from acc.ir.source import Source, user_frame
 from acc.shape_impls import ShapeImpls, shape_impl
 from acc.torch_private import (
@@ -197,6 +197,9 @@ class Recorder(TorchFunctionMode):
 
     def _record_as_written(self, func: Any, name: str, args: _Args, kwargs: _Kwargs) -> Any:
         kind, target = spellings.target_of(func)
+        if name == "requires_grad_":
+            with self.paused():
+                self.watch.backups.save_requires_grad(args[0])
         if spellings.descriptor_of(func) is not None:
             if func.__name__ == "__set__":
                 with self.paused():
@@ -230,6 +233,7 @@ class Recorder(TorchFunctionMode):
                 outside = op.traits & Trait.WRITES and self.watch.before_write(values["input"])
                 if op.traits & Trait.RANDOM:
                     self.generators.before_draw()
+                    self.generators.note_draw()
                 result = self._run(op, values)
                 if op.traits & Trait.RANDOM:
                     self.generators.after_draw()
@@ -359,8 +363,7 @@ class Recorder(TorchFunctionMode):
             if self.is_leaf(module) or is_mapped:
                 target = tape.attributes.use(module)
                 return record_opaque(self, "call_module", target, call, args, kwargs)
-            with self._mapped_forward(module):
-                return call(*args, **kwargs)
+            return call(*args, **kwargs)
         finally:
             tape.module_path = outer
 
@@ -370,23 +373,3 @@ class Recorder(TorchFunctionMode):
         return (
             isinstance(module, self.options.leaves) and self.tape.attributes.path_of(module) != ""
         )
-
-    @contextlib.contextmanager
-    def _mapped_forward(self, module: nn.Module) -> Iterator[None]:
-        """Put a module's mapper between its hooks. Its own `forward` runs if that declines."""
-        function = getattr(type(module).forward, "__qualname__", "").rpartition(".")[0]
-        mapper = MODULE_MAPPERS.get(f"{type(module).forward.__module__}.{function}")
-        if mapper is None or "forward" in vars(module):
-            yield
-            return
-        own = module.forward
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            result = mapper(module, *args, **kwargs) if active.recording is self else NotImplemented
-            return own(*args, **kwargs) if result is NotImplemented else result
-
-        vars(module)["forward"] = forward
-        try:
-            yield
-        finally:
-            del vars(module)["forward"]

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from acc.calls.results import Build, Literal, Output, Template
 from acc.capture.record import tracked
-from acc.ir import structure
+from acc.ir import inert, structure
 
 if TYPE_CHECKING:
     from acc.capture.record.tape import Tape
@@ -48,7 +48,7 @@ def template_of(
         tracked.plain(key): template_of(part, tape, outputs, existing, (*path, key))
         for key, part in parts.items()
     }
-    return Build(value.__class__, templates)
+    return Build(inert.class_of(value), templates)
 
 
 def _hides_results(value: Any, tape: Tape) -> bool:

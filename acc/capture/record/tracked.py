@@ -18,6 +18,7 @@ import torch
 
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from acc.capture.python import syntax
+from acc.ir.inert import Disguised
 from acc.ir.registry import active
 from acc.ir.source import user_frame
 from acc.torch_private import register_as_dict
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from acc.capture.record.tape import Origin, Tape
 
 
-class Number:
+class Number(Disguised):
     def __init__(self, value: Any, origin: Origin, tape: Tape) -> None:
         self.value, self.origin, self.tape = value, origin, tape
 
@@ -177,7 +178,7 @@ def _numbers(value: Any) -> Iterator[Number]:
             yield from _numbers(item)
 
 
-class Size(tuple[Any, ...]):
+class Size(Disguised, tuple[Any, ...]):
     """A `torch.Size` of tracked numbers."""
 
     origin: Origin | None = None  # set on a whole size, which a tracked number can index
@@ -222,7 +223,7 @@ class Size(tuple[Any, ...]):
         return functools.reduce(operator.mul, self) if self else 1
 
 
-class Parts(tuple[Any, ...]):
+class Parts(Disguised, tuple[Any, ...]):
     """A tuple whose length depends on sizes. Looking at it guards that length."""
 
     on_read: Callable[[], Any]
@@ -240,7 +241,7 @@ class Parts(tuple[Any, ...]):
         return super().__iter__()
 
 
-class WatchedDict(dict[Any, Any]):
+class WatchedDict(Disguised, dict[Any, Any]):
     """A dict argument. Only if the model goes through it in order must later calls keep that."""
 
     order_was_read = False
@@ -264,7 +265,6 @@ def _noting_order(name: str) -> Callable[..., Any]:
 for _name in ("__iter__", "__reversed__", "keys", "values", "items", "popitem", "copy"):
     setattr(WatchedDict, _name, _noting_order(_name))
 register_as_dict(WatchedDict)
-DISGUISED = (Number, Size, Parts, WatchedDict)  # their `__class__` is the one that eager has
 
 
 def plain(value: Any) -> Any:

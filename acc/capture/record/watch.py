@@ -7,6 +7,7 @@ turn an input into a constant.
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ class Watch(DispatchMode):
         super().__init__()
         self.tape, self.backups = tape, backups
         self.call: OpaqueCall | None = None
+        self._process = os.getpid()
 
     def before_write(self, tensor: Tensor) -> bool:
         """Save `tensor` if it outlives the trace. Returns whether it does."""
@@ -45,6 +47,8 @@ class Watch(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if os.getpid() != self._process:  # the model has forked
+            return func(*args, **kwargs)
         with no_torch_function():
             operands = structure.tensors_in((args, kwargs))
             for tensor in written_operands(func, args, kwargs):

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.torch_private import storage_of
+from acc.ir import inert
+from acc.torch_private import set_version, storage_of, version_of
 
 
 class Backups:
@@ -21,12 +22,20 @@ class Backups:
     def __init__(self) -> None:
         self._storages: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self._geometries: dict[int, tuple[Tensor, Tensor]] = {}
+        self._versions: list[tuple[Tensor, int]] = []
+        self._trainable: dict[int, tuple[Tensor, bool]] = {}
 
     def save(self, tensor: Tensor) -> None:
-        self._geometries.setdefault(id(tensor), (tensor, tensor.data))
+        if id(tensor) not in self._geometries:
+            self._geometries[id(tensor)] = (tensor, tensor.data)
+            if not tensor.is_inference():
+                self._versions.append((tensor, version_of(tensor)))
         storage = storage_of(tensor)
         if storage is not None and not tensor.is_meta and id(storage) not in self._storages:
             self._storages[id(storage)] = (storage, storage.clone())
+
+    def save_requires_grad(self, tensor: Tensor) -> None:
+        self._trainable.setdefault(id(tensor), (tensor, tensor.requires_grad))
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -39,6 +48,11 @@ class Backups:
             storage.copy_(old)
         for tensor, old_data in self._geometries.values():
             tensor.data = old_data
+        for tensor, version in reversed(self._versions):  # views share one count
+            set_version(tensor, version)
+        for tensor, requires_grad in self._trainable.values():
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad = requires_grad
 
 
 @contextlib.contextmanager
@@ -67,14 +81,14 @@ class PythonRng:
 
 
 def _accessors(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
-    if isinstance(generator, np.random.Generator):
+    if inert.is_a(generator, np.random.Generator):
         bits = generator.bit_generator
         return lambda: bits.state, functools.partial(setattr, bits, "state")
-    if isinstance(generator, torch.Generator):
+    if inert.is_a(generator, torch.Generator):
         return generator.get_state, generator.set_state
-    if isinstance(generator, random.SystemRandom):
+    if inert.is_a(generator, random.SystemRandom):
         return lambda: None, lambda state: None
-    if hasattr(generator, "getstate"):
+    if generator is random or inert.is_a(generator, random.Random):
         return generator.getstate, generator.setstate
     return functools.partial(generator.get_state, legacy=False), generator.set_state
 

@@ -1,10 +1,12 @@
 """Random generators that the model seeds itself.
 
 Seeding is a call that no mode sees. It shows as a state other than the one the last draw left.
+So does a draw on another thread, which is neither the model's doing nor the trace's to undo.
 """
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 
 from acc.capture.record.tape import Tape
+from acc.errors import TraceError
 from acc.ir import metadata
 
 
@@ -24,16 +27,24 @@ class Generators:
 
     def __init__(self, tape: Tape, reachable: Iterable[Any]) -> None:
         self._tape = tape
-        known = (torch.default_generator, *(g for g in reachable if type(g) is torch.Generator))
-        self._initial = {generator: generator.get_state() for generator in known}
-        self._latest = dict(self._initial)
+        self._kept = {g: g.get_state() for g in reachable if type(g) is torch.Generator}
+        shared = (torch.default_generator, *torch.cuda.default_generators)
+        self._shared = {generator: generator.get_state() for generator in shared}
+        self._latest = self._kept | self._shared
+        self._seed = torch.initial_seed()
+        self._began_alone = threading.active_count() == 1
+        self._model_drew = self._others_drew = False
+
+    def note_draw(self) -> None:
+        self._model_drew = True
 
     def before_draw(self, given: Iterable[torch.Generator] = ()) -> None:
         if self._was_seeded(torch.default_generator):
-            raise self._tape.refuse(
-                "the model set torch's random state in a way that the tracer cannot see",
-                "call it as torch.manual_seed(...), or seed outside the model",
-            )
+            if not self._may_be_another_thread():
+                raise self._refusal()
+            self._others_drew = True
+        if self._others_drew and self._model_drew:
+            raise self._refusal()
         for generator in filter(self._was_seeded, given):
             state = generator.get_state()
             self._tape.attributes.name(state, "random_state")
@@ -42,11 +53,29 @@ class Generators:
 
     def after_draw(self, given: Iterable[torch.Generator] = ()) -> None:
         self._latest |= {g: g.get_state() for g in (torch.default_generator, *given)}
+        if torch.initial_seed() != self._seed:
+            self._model_drew, self._seed = True, torch.initial_seed()
+
+    def _may_be_another_thread(self) -> bool:
+        if (
+            self._began_alone and threading.active_count() == 1
+        ) or torch.initial_seed() != self._seed:
+            return False
+        just_seeded = torch.Generator().manual_seed(self._seed).get_state()
+        return not torch.equal(just_seeded, torch.get_rng_state())
+
+    def _refusal(self) -> TraceError:
+        return self._tape.refuse(
+            "the model, or another thread, set torch's random state in a way that the tracer "
+            "cannot see",
+            "call it as torch.manual_seed(...), or seed outside the model",
+        )
 
     def _was_seeded(self, generator: torch.Generator) -> bool:
         latest = self._latest.get(generator)
         return latest is None or not torch.equal(latest, generator.get_state())
 
     def restore(self) -> None:
-        for generator, state in self._initial.items():
+        is_ours = self._model_drew or not self._may_be_another_thread()
+        for generator, state in (self._kept | self._shared if is_ours else self._kept).items():
             generator.set_state(state)
