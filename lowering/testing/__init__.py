@@ -5,12 +5,12 @@ test_converters = converter_tests(my_backend)
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
-from acc import acc_tracer, agreement
+from acc import acc_ops, acc_tracer, agreement
 from acc.ir.registry import OPS
 from lowering.api import lower
 from lowering.kit.backend import Backend
@@ -21,19 +21,28 @@ from passes import PassManager
 __all__ = ["check_converter", "converter_tests"]
 
 _NEEDED_PASSES = ("infer_shapes", "functionalize")
+_TRACED_AWAY = (acc_ops.tuple_construct,)  # a graph uses the parts, so no call can reach it
 
 
-def converter_tests(backend: Backend | str) -> Callable[..., None]:
-    """A pytest test with a case for each built-in acc op that the backend has a converter for."""
+def converter_tests(
+    backend: Backend | str, *, exclude: Collection[Callable[..., Any]] = ()
+) -> Callable[..., None]:
+    """A pytest test with a case for each built-in acc op that the backend has a converter for.
+
+    A case fails if the converter takes none of the op's samples, since nothing was then checked.
+    Test such a converter yourself, and name its op in `exclude`.
+    """
     import pytest
 
     chosen = backend if isinstance(backend, Backend) else find_backend(backend)
-    ops = [op for op in chosen.converters if samples_of(op)]
+    left_out = {*exclude, *_TRACED_AWAY}
+    ops = [op for op in chosen.converters if samples_of(op) and op not in left_out]
 
     @pytest.mark.parametrize("op", ops, ids=[OPS[op].name for op in ops])
     def test_converter(op: Callable[..., Any]) -> None:
         if not check_converter(chosen, op):
-            pytest.skip("the converter's checks refuse every sample")
+            tried = "".join(f"\n  {sample}" for sample in samples_of(op))
+            raise AssertionError(f"the converter takes none of the samples:{tried}")
 
     return test_converter
 

@@ -3,14 +3,15 @@
     python -m tests.support.mutations FILE COUNT
 
 A change to its bytes must load to the same model, or be refused. A change to its graph with the
-checksums made right again may be another model, but must still not crash or fail untyped.
+checksums made right again may be another model, but must still not crash or fail untyped. The
+run fails unless some files load and some are refused: either way, half of it checked nothing.
 """
 
+import faulthandler
 import hashlib
 import json
 import random
 import resource
-import signal
 import sys
 import tempfile
 import warnings
@@ -60,7 +61,7 @@ def forge_graph(source, target, chance):
             archive.writestr(name, data)
 
 
-def verdict(target, expected):
+def verdict(target, expected, load):
     try:
         loaded = load(target)
     except AccError:
@@ -70,22 +71,34 @@ def verdict(target, expected):
         return "the same"
     try:
         loaded(*ARGS, **KWARGS)
-    except Exception:
+    except AccError:
         return "another model, which refuses the call"
     return "another model"
 
 
-def main(source, count):
+def run(source, count, load=load):
     expected, verdicts = load(source)(*ARGS, **KWARGS), Counter()
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + MORE_MEMORY,) * 2)
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(count):
             target, is_forged = Path(folder, f"{seed}.acc"), seed % 2
             (forge_graph if is_forged else damage_bytes)(source, target, random.Random(seed))
-            signal.alarm(SECONDS)
-            verdicts[verdict(target, None if is_forged else expected)] += 1
-    print(", ".join(f"{number} {name}" for name, number in verdicts.items()))
+            faulthandler.dump_traceback_later(SECONDS, exit=True, file=sys.__stderr__)
+            try:
+                verdicts[verdict(target, None if is_forged else expected, load)] += 1
+            except Exception as error:
+                raise AssertionError(f"the file of seed {seed} gave {error!r}") from error
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+    missing = {"refused", "the same", "another model"} - verdicts.keys()
+    assert not missing, f"no file was {' or '.join(sorted(missing))}"
+    return verdicts
+
+
+def main(source, count):
+    load(source)(*ARGS, **KWARGS)  # so that what a first build maps is not counted
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + MORE_MEMORY,) * 2)
+    print(", ".join(f"{number} {name}" for name, number in run(source, count).items()))
 
 
 if __name__ == "__main__":

@@ -101,13 +101,12 @@ def numbers(value):
     return [leaf for leaf in structure.leaves(value) if leaf is not None]
 
 
-def main():
+def main(arguments=None, convert=acc_tracer.trace):
     parser = argparse.ArgumentParser()
     parser.add_argument("-k", default="")
     parser.add_argument("--samples", type=int, default=6, help="per op and dtype, evenly spread")
     parser.add_argument("--backend", help="lower for it, and try only the first form of each op")
-    options = parser.parse_args()
-    convert = acc_tracer.trace
+    options = parser.parse_args(arguments)
     if options.backend:
         convert = functools.partial(lower, backend=options.backend, verify=False)
     warnings.simplefilter("ignore")
@@ -116,7 +115,7 @@ def main():
     for info in op_db:
         forms = variants(info) if options.k in info.name else []
         forms = forms[:1] if options.backend else forms
-        ops += bool(forms)
+        ops, before = ops + bool(forms), (ran, len(failures))
         for dtype in (d for d in DTYPES if forms and info.supports_dtype(d, "cpu")):
             samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 500))
             wanted = options.samples if dtype == torch.float32 else options.samples // 3
@@ -130,6 +129,11 @@ def main():
                 else:
                     ran += verdict is not None
                     normalized += bool(verdict)
+        takes_a_dtype = any(info.supports_dtype(dtype, "cpu") for dtype in DTYPES)
+        if forms and takes_a_dtype and (ran, len(failures)) == before:
+            failures[info.name, info.variant_test_name] = "eager took none of its samples"
+    if not normalized:
+        failures["in all",] = "no sample reached an acc op"
     for key, failure in failures.items():
         print(*key, failure)
     how = "with no fallback" if options.backend else "as acc ops alone"
