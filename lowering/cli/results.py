@@ -16,7 +16,7 @@ from lowering.debug.text import printable, table
 
 _FORMAT = 1
 _ERROR_GROWTH, _NOISE = 10, 1e-5  # rounding alone moves an error this much between machines
-_FIGURES = ("error", "converted", "fallbacks", "acc_ms", "eager_ms")
+_FIGURES = ("error", "error_of_largest", "converted", "fallbacks", "acc_ms", "eager_ms")
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,13 @@ class Result:
     name: str
     status: Literal["ok", "wrong", "regressed", "error", "crashed", "timeout"]
     detail: str = ""
-    error: float | None = None  # as a share of the largest value
+    error: float | None = None  # as a share of its value's scale
     converted: int | None = None
     fallbacks: int | None = None
     acc_ms: float | None = None
     eager_ms: float | None = None
     seconds: float = 0.0  # that the row took
+    error_of_largest: float | None = None  # as a share of its tensor's largest value
 
     @property
     def speedup(self) -> float | None:
@@ -41,8 +42,11 @@ def judged(now: Result, before: Result | None, max_slowdown: float) -> Result:
     if before is None or now.status != "ok":
         return now
     losses = []
-    if before.error is not None and (now.error or 0) > max(before.error * _ERROR_GROWTH, _NOISE):
-        losses.append(f"its error grew from {before.error:.1e} to {now.error:.1e}")
+    # A baseline with one error alone measured it against the largest value.
+    has_both = None not in (before.error_of_largest, now.error_of_largest)
+    error = now.error if has_both else now.error_of_largest or now.error
+    if before.error is not None and (error or 0) > max(before.error * _ERROR_GROWTH, _NOISE):
+        losses.append(f"its error grew from {before.error:.1e} to {error:.1e}")
     if before.fallbacks is not None and (now.fallbacks or 0) > before.fallbacks:
         losses.append(f"the ops left to PyTorch rose from {before.fallbacks} to {now.fallbacks}")
     if before.speedup and now.speedup and now.speedup * max_slowdown < before.speedup:

@@ -24,6 +24,7 @@ _TIMING_SECONDS = 1.0
 def check(row: Row, script: Path) -> Result:
     subject = Subject(row.job)
     candidate: Any
+    coverage: dict[str, Any]
     if row.job.backend == "trace":
         candidate = acc_tracer.trace(
             subject.model, subject.sample[0], sample_kwargs=subject.sample[1]
@@ -41,9 +42,9 @@ def check(row: Row, script: Path) -> Result:
     error = comparison.error if math.isfinite(comparison.error) else None
     if comparison:
         eager, ours = median_seconds([subject.model, candidate], calls[0], _TIMING_SECONDS)
-        return Result(
-            row.name, "ok", error=error, acc_ms=ours * 1e3, eager_ms=eager * 1e3, **coverage
-        )
+        of_largest = max((f.error_of_largest for call in comparison.calls for f in call), default=0)
+        times: dict[str, Any] = {"acc_ms": ours * 1e3, "eager_ms": eager * 1e3}
+        return Result(row.name, "ok", "", error, error_of_largest=of_largest, **times, **coverage)
 
     args, kwargs = calls[comparison.failed[0]]
     try:

@@ -38,7 +38,7 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """The largest error, as a share of its tensor's largest value."""
+        """The largest error, as a share of its value's scale."""
         return max((finding.error for call in self.calls for finding in call), default=0.0)
 
     def __bool__(self) -> bool:
@@ -80,8 +80,9 @@ def compare(
         candidate: What `trace`, `lower` or `load` returned, or any other callable.
         inputs: A list of calls. Each is a tensor, a tuple of arguments, a dict of keyword
             arguments, or a pair of such a tuple and such a dict.
-        tolerance: The largest error to allow, as a share of a tensor's largest value: one number,
-            or a dict by dtype. Integers and bools must be equal.
+        tolerance: The largest error to allow, as a share of a value's scale (as a rule, its
+            tensor's largest value): one number, or a dict by dtype. Integers and bools must be
+            equal.
     """
     for name, value in (("model", model), ("candidate", candidate)):
         if not callable(value):
@@ -90,8 +91,11 @@ def compare(
     if isinstance(model, nn.Module) and model.training:
         raise UsageError("the model is in training mode", Source.of_caller(), "call model.eval()")
     allowed = tolerances(candidate, tolerance)
-    calls = several_calls(inputs)
-    return Comparison(tuple(tuple(compare_call(model, candidate, c, allowed)) for c in calls))
+    found = (
+        compare_call(model, candidate, call, allowed, is_firm=tolerance is not None)
+        for call in several_calls(inputs)
+    )
+    return Comparison(tuple(map(tuple, found)))
 
 
 def assert_agrees(
@@ -128,8 +132,14 @@ def compare_call(
     candidate: Callable[..., Any],
     call: verify.Call,
     allowed: verify.Tolerances,
+    *,
+    is_firm: bool,
 ) -> list[Finding]:
-    """An error of the model's is the caller's to see. One of the candidate's is a finding."""
+    """An error of the model's is the caller's to see. One of the candidate's is a finding.
+
+    Where eager is as far from float64, a small difference is none. A firm tolerance still bounds
+    it, as a share of the tensor's largest value.
+    """
     with verify.undone([model, candidate], call):
         try:
             expected = agreement.outcome(model, *call)
@@ -144,4 +154,16 @@ def compare_call(
             actual = agreement.outcome(candidate, *call)
         except Exception as error:
             return [Finding("the call", f"raised {type(error).__name__}: {error}", error=math.inf)]
-    return verify.findings(expected, actual, verify.graph_of(candidate), allowed)
+    graph = verify.graph_of(candidate)
+    found = verify.findings(expected, actual, graph, allowed)
+
+    def may_be_rounding(each: Finding) -> bool:
+        bound = each.tolerance if is_firm else verify.MOSTLY_ROUNDING
+        return bool(each.problem) and 0 < each.error_of_largest <= bound
+
+    if not any(map(may_be_rounding, found)):
+        return found
+    with verify.undone([model, candidate], call):
+        yardstick = verify.in_another_precision(model, call, verify.precision_of(candidate))
+    again = verify.findings(expected, actual, graph, allowed, yardstick)
+    return [new if may_be_rounding(old) else old for old, new in zip(found, again, strict=True)]

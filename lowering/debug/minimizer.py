@@ -86,7 +86,7 @@ def minimize(
         graph.convention.enter(*call)  # a call that it refuses is no fault of an op
 
     def problem_of(form: Callable[..., Any]) -> str | None:
-        found = compare_call(model, form, call, allowed)
+        found = compare_call(model, form, call, allowed, is_firm=tolerance is not None)
         return next((f"{each.where} {each.problem}" for each in found if each.problem), None)
 
     if (problem := problem_of(candidate)) is None:

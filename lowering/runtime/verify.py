@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,21 +15,29 @@ from torch import Tensor, fx, nn
 
 from acc import agreement
 from acc.agreement import Finding
+from acc.agreement.float64 import InFloat64
 from acc.calls.results import Build, Output, Template
 from acc.capture import session
-from acc.errors import VerificationError
+from acc.errors import AccError, VerificationError
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
 from acc.torch_private import tf32_settings
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
 from lowering.runtime.module import LoweredModule, parts_of
+from lowering.runtime.variation import variations
 from passes.core import derived
 
 Call = tuple[list[Any], dict[str, Any]]
+Outcome = dict[str, Any]
 Tolerances = Mapping[torch.dtype, float]
 
-_AS_EXACT_AS = {"tf32": torch.float16, "fp16": torch.float16, "bf16": torch.bfloat16}
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_AS_EXACT_AS = _DTYPES | {"tf32": torch.float16}
+MOSTLY_ROUNDING = 0.1  # where rounding is this share of a result, a wrong one would pass too
+_FEW = 0.25  # of a tensor's values: no more are taken for ties
+_SHAKE = 4e-6  # more than any backend's sums round in float32
+_TIES = 1e-3  # the share of random values that may lie on the edge of a choice, such as an argmax
 
 
 def verify(
@@ -42,20 +53,94 @@ def verify(
 
     `written` has the tensors that the trace saw a call change in place.
     """
-    outcomes = []
-    for form in (model, candidate):
-        with session.undone(model, written):
-            outcomes.append(agreement.outcome(form, *call))
-    expected, actual = outcomes
-    for finding in findings(expected, actual, graph, _tolerances(graph, precision)):
-        if finding.problem:
-            raise VerificationError(
-                f"the {backend_name} backend disagrees with eager on the sample: "
-                f"{finding.where} {finding.problem}",
-                graph.convention.defined_at,
-                "lower with verify=False, and lowering.minimize(model, lowered, sample) finds the "
-                "op; a model may also be this sensitive to rounding (ties in an argmax, say)",
-            )
+    sample = _Trial(model, graph, precision, call, written)
+    problem = sample.problem(sample.outcome(model), sample.outcome(candidate))
+    on, inputs = "the sample", "sample"
+    if problem is None and (problem := _problem_on_a_variation(sample, candidate)):
+        on, inputs = "random values in place of the sample's constant ones", "random_inputs"
+    if problem:
+        raise VerificationError(
+            f"the {backend_name} backend disagrees with eager on {on}: {problem}",
+            graph.convention.defined_at,
+            f"lower with verify=False, and lowering.minimize(model, lowered, {inputs}) finds the "
+            "op; a model may also be this sensitive to rounding (ties in an argmax, say)",
+        )
+
+
+@dataclass(frozen=True)
+class _Trial:
+    model: Callable[..., Any]
+    graph: TracedModule
+    precision: str | None
+    call: Call
+    written: list[Tensor]
+    chance: float = 0.0  # the share of a tensor's values that may differ
+
+    def outcome(self, form: Callable[..., Any]) -> Outcome:
+        with session.undone(self.model, self.written):
+            return agreement.outcome(form, *self.call)
+
+    def problem(self, expected: Outcome, actual: Outcome) -> str | None:
+        """The first difference that eager's own rounding does not account for."""
+        compared = (expected, actual, self.graph, _tolerances(self.graph, self.precision))
+        suspects = left = [
+            each for each in findings(*compared) if each.problem and each.share_wrong > self.chance
+        ]
+        for shake in (0.0, _SHAKE):
+            if not left or (shake and any(each.share_wrong > _FEW for each in left)):
+                break
+            with session.undone(self.model, self.written):
+                yardstick = in_another_precision(self.model, self.call, self.precision, shake)
+            still = {each.where for each in findings(*compared, yardstick) if each.problem}
+            left = [each for each in left if each.where in still]
+        if left:
+            return f"{left[0].where} {left[0].problem}"
+        for each in suspects:
+            if each.error_of_largest > MOSTLY_ROUNDING and each.share_wrong > _FEW:
+                what = f"acc cannot verify {each.where}: on the sample, eager's is mostly rounding"
+                warnings.warn(what, stacklevel=2)
+        return None
+
+
+def _problem_on_a_variation(sample: _Trial, candidate: Callable[..., Any]) -> str | None:
+    for call, drawn in variations(sample.call):
+        trial = replace(sample, call=call, written=[*sample.written, *drawn], chance=_TIES)
+        actual: Outcome | Exception
+        try:
+            actual = trial.outcome(candidate)  # first, since a guard saves running eager
+        except AccError:
+            continue
+        except Exception as error:
+            actual = error
+        try:
+            expected = trial.outcome(trial.model)
+        except Exception:
+            continue
+        if isinstance(actual, Exception):
+            return f"it raised {type(actual).__name__}: {actual}"
+        # Backends spread NaN differently, and it would hide the other values.
+        if not any(
+            x.is_floating_point() and x.isnan().any() for x in structure.tensors_in(expected)
+        ):
+            return trial.problem(expected, actual)
+    return None
+
+
+def in_another_precision(
+    model: Callable[..., Any], call: Call, precision: str | None, shake: float = 0.0
+) -> Outcome | None:
+    """Eager in the lower precision that was asked for, or else in float64. None if it fails so."""
+    devices = {tensor.device.type for tensor in structure.tensors_in(call)} or {"cpu"}
+    try:
+        with contextlib.ExitStack() as modes:
+            if precision in _DTYPES:
+                for device in devices:
+                    modes.enter_context(torch.autocast(device, _DTYPES[precision]))
+            else:
+                modes.enter_context(InFloat64(shake))
+            return agreement.outcome(model, *call)
+    except Exception:
+        return None
 
 
 def graph_of(candidate: Any) -> TracedModule | None:
@@ -64,11 +149,14 @@ def graph_of(candidate: Any) -> TracedModule | None:
     return candidate if isinstance(candidate, TracedModule) else None
 
 
+def precision_of(candidate: Any) -> str | None:
+    is_lowered = isinstance(candidate, LoweredModule)
+    return parts_of(candidate)[0].settings.precision if is_lowered else None
+
+
 def tolerances_for(candidate: Any) -> dict[torch.dtype, float]:
-    if not isinstance(candidate, LoweredModule):
-        return dict(agreement.TOLERANCES)
-    recipe, built = parts_of(candidate)
-    return _tolerances(built.optimized, recipe.settings.precision)
+    graph = graph_of(candidate) if isinstance(candidate, LoweredModule) else None
+    return _tolerances(graph, precision_of(candidate)) if graph else dict(agreement.TOLERANCES)
 
 
 def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype, float]:
@@ -102,12 +190,21 @@ def undone(models: Iterable[Any], call: Call) -> AbstractContextManager[None]:
 
 
 def findings(
-    expected: Any, actual: Any, graph: TracedModule | None, tolerances: Tolerances
+    expected: Outcome,
+    actual: Outcome,
+    graph: TracedModule | None,
+    tolerances: Tolerances,
+    yardstick: Outcome | None = None,
 ) -> list[Finding]:
     """Of two outcomes. Only shapes and dtypes are compared downstream of a random op."""
     step = agreement.quantization_step(graph.graph) if graph else 0.0
     found = agreement.findings(
-        expected, actual, tolerances=tolerances, slack=step, stands_for=stands_for
+        expected,
+        actual,
+        tolerances=tolerances,
+        slack=step,
+        stands_for=stands_for,
+        yardstick=yardstick,
     )
     if graph is None or (is_drawn := _drawn(graph)) is None:
         return list(found)

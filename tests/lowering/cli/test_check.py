@@ -1,6 +1,7 @@
 """`acc check`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -8,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from lowering.cli.main import main
+from lowering.cli.results import Result, judged
 
 ROOT = Path(__file__).parents[3]
 MODELS = """
@@ -109,3 +111,11 @@ def test_an_error_that_grows_within_the_tolerance_is_a_regression(check):
 def test_a_mistake_is_named_before_anything_runs(check, suite, options, message):
     result = check(suite, options)
     assert result.exit_code == 2 and message in result.stderr and "1 of" not in result.stderr
+
+
+def test_a_baseline_with_one_error_is_judged_by_the_measure_that_it_used():
+    now = Result("row", "ok", error=1e-4, error_of_largest=1e-7)
+    assert judged(now, Result("row", "ok", error=1e-7), 2).status == "ok"
+    assert judged(now, replace(now, error=1e-7), 2).status == "regressed"
+    worse = replace(now, error_of_largest=1e-4)
+    assert judged(worse, Result("row", "ok", error=1e-7), 2).status == "regressed"

@@ -11,17 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from acc.agreement import scales
 from acc.ir import metadata, structure
 
-# The largest error allowed, as a share of the largest finite value in the tensor. Eager float32
-# is itself up to 1e-4 from float64 on deep networks.
+# The largest error allowed, as a share of the value's scale. Eager float32 is itself up to 1e-4
+# from float64 on deep networks.
 TOLERANCES = {
     torch.float64: 1e-9,
     torch.float32: 1e-3,
     torch.float16: 2e-2,
-    torch.bfloat16: 1e-1,
+    torch.bfloat16: 3e-2,
 }
-_FLOOR = 1e-2  # a result of cancellation is as inexact as its terms, which are seldom smaller
+# How far a result may be from eager's, as a multiple of eager's own error. Winograd's sums round
+# more than direct ones. In 16 bits, it is storing that rounds, and both sides store alike.
+_RATIO, _RATIO_IN_16_BITS = 8, 2
 
 
 def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +46,8 @@ class Finding:
     type: str = ""  # of the expected tensor
     error: float = 0.0  # measured as `TOLERANCES` are, and infinite if it is beyond measuring
     tolerance: float = 0.0
+    error_of_largest: float = 0.0  # as a share of the tensor's largest finite value
+    share_wrong: float = 1.0  # of its values, if there is a problem
 
 
 def difference(
@@ -60,18 +65,24 @@ def findings(
     tolerances: Mapping[torch.dtype, float] = TOLERANCES,
     slack: float = 0,
     stands_for: Callable[[type, type], bool] = operator.is_,
+    yardstick: dict[str, Any] | None = None,
 ) -> Iterator[Finding]:
     """One for each tensor of two outcomes, and one for each other difference between them.
 
     `slack` is an absolute error to allow besides. If it is infinite, no values are compared.
+    `yardstick` is the expected outcome in another precision. Its distance from the expected one is
+    rounding, and errors like that are then allowed.
     """
+    yardsticks = dict(
+        pair for name, value in (yardstick or {}).items() for pair in _named(value, (name,))
+    )
 
     def walk(expected: Any, actual: Any, path: structure.Path) -> Iterator[Finding]:
         where = structure.describe_path(path)
         parts, others = structure.children(expected), structure.children(actual)
         problem = None
         if isinstance(expected, Tensor) and isinstance(actual, Tensor):
-            yield _compare(where, expected, actual, tolerances, slack)
+            yield _compare(where, expected, actual, tolerances, slack, yardsticks.get(where))
         elif not stands_for(actual.__class__, expected.__class__):
             problem = f"is a {type(actual).__name__}, not a {type(expected).__name__}"
         elif parts is not None and others is not None:
@@ -80,8 +91,8 @@ def findings(
             for key in () if problem else parts:
                 yield from walk(parts[key], others[key], (*path, key))
         elif isinstance(expected, float):
-            pair = (torch.tensor(number, dtype=torch.float32) for number in (expected, actual))
-            if _compare(where, next(pair), next(pair), tolerances, slack).problem:
+            pair = torch.tensor([expected, actual], dtype=torch.float32)
+            if _compare(where, pair[0], pair[1], tolerances, slack, yardsticks.get(where)).problem:
                 problem = f"is {actual!r}, not {expected!r}"
         elif isinstance(expected, structure.SCALARS) and expected != actual and slack != math.inf:
             problem = f"is {actual!r}, not {expected!r}"
@@ -90,6 +101,15 @@ def findings(
 
     for name in expected:
         yield from walk(expected[name], actual[name], (name,))
+
+
+def _named(value: Any, path: structure.Path) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, float):
+        value = torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, Tensor):
+        yield structure.describe_path(path), value
+    for key, part in (structure.children(value) or {}).items():
+        yield from _named(part, (*path, key))
 
 
 def quantization_step(graph: fx.Graph) -> float:
@@ -105,32 +125,56 @@ def _compare(
     actual: Tensor,
     tolerances: Mapping[torch.dtype, float],
     slack: float,
+    yardstick: Tensor | None,
 ) -> Finding:
     wanted, got = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (expected, actual))
     if wanted != got:
         return Finding(where, f"is {got}, not {wanted}", wanted, math.inf)
     if math.isinf(slack) or not expected.numel() or expected.is_meta:
         return Finding(where, None, wanted)
-    if expected.is_quantized:
-        expected, actual = expected.dequantize(), actual.dequantize()
-    expected, actual = expected.to_dense(), actual.to_dense().to(expected.device)
-    if expected.is_complex():
-        expected, actual = (torch.view_as_real(t.resolve_conj()) for t in (expected, actual))
-
-    wrong = expected != actual
-    error, tolerance = math.inf if wrong.any() else 0.0, tolerances.get(expected.dtype, 0.0)
-    if error and expected.dtype in tolerances:
-        scale = max(float(expected.nan_to_num(0, 0, 0).abs().max()), _FLOOR)
-        wide = torch.promote_types(expected.dtype, torch.float32)
-        gaps = (actual.to(wide) - expected.to(wide)).abs().nan_to_num(math.inf, math.inf)
-        gaps = gaps.masked_fill(~wrong | (expected.isnan() & actual.isnan()), 0)
-        tolerance += slack / scale
-        error, wrong = float(gaps.max()) / scale, gaps > tolerance * scale
+    expected, actual = _as_reals(expected), _as_reals(actual).to(expected.device)
+    wrong, tolerance = expected != actual, tolerances.get(expected.dtype, 0.0)
     if not wrong.any():
-        return Finding(where, None, wanted, error, tolerance)
+        return Finding(where, None, wanted, 0.0, tolerance)
+
+    if yardstick is not None:
+        yardstick = _as_reals(yardstick).to(expected.device)
+        yardstick = yardstick if yardstick.shape == expected.shape else None
+    if expected.dtype not in tolerances:
+        error = of_largest = math.inf
+        if yardstick is not None and _are_within(wrong[wrong].int(), (expected != yardstick).int()):
+            return Finding(where, None, wanted, error, math.inf, of_largest)
+    else:
+        wide = torch.promote_types(expected.dtype, torch.float32)
+        expected, actual = expected.to(wide), actual.to(wide)
+        same = ~wrong | (expected.isnan() & actual.isnan())
+        gaps = (actual - expected).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
+        scale = scales.of(expected, actual)
+        errors, allowed = gaps / scale, tolerance + slack / scale if slack else tolerance
+        error, of_largest = float(errors.max()), float(gaps.max() / scale.max())
+        ratio = _RATIO if tolerance < TOLERANCES[torch.float16] else _RATIO_IN_16_BITS
+        wrong, tolerance = errors > allowed, tolerance + slack / float(scale.min())
+        if yardstick is not None and wrong.any():
+            bounds = ((expected - yardstick.to(wide)).abs() / scale * ratio).nan_to_num(0, 0, 0)
+            if _are_within(errors[wrong], bounds):
+                return Finding(where, None, wanted, error, float(bounds.max()), of_largest)
+    if not (count := int(wrong.sum())):
+        return Finding(where, None, wanted, error, tolerance, of_largest)
     first = tuple(wrong.nonzero()[0].tolist())
     problem = (
-        f"differs in {int(wrong.sum())} of {wrong.numel()} values; at {list(first)} it is "
+        f"differs in {count} of {wrong.numel()} values; at {list(first)} it is "
         f"{actual[first].item()}, not {expected[first].item()}"
     )
-    return Finding(where, problem, wanted, error, tolerance)
+    return Finding(where, problem, wanted, error, tolerance, of_largest, count / wrong.numel())
+
+
+def _as_reals(tensor: Tensor) -> Tensor:
+    tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().to_dense()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def _are_within(errors: Tensor, bounds: Tensor) -> bool:
+    """A bound covers two errors at most, so that one ill-conditioned value excuses no tensor."""
+    count = len(errors)
+    matched = bounds.flatten().topk((count + 1) // 2).values.repeat_interleave(2)[:count]
+    return bool((errors.sort(descending=True).values <= matched).all())

@@ -1,0 +1,67 @@
+"""What the error of each value in a tensor is measured against.
+
+A sum is as inexact as its terms, however small it comes out, so a value is measured against the
+others of its tensor. But only against those of its kind: a mask of -1e9 says nothing of the scores
+beside it, nor a box's corners of its probability. Values are taken for a smaller kind only where
+they are too many, or too small, to have cancelled by chance.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from torch import Tensor
+
+FLOOR = 1e-2  # the terms of a sum are seldom smaller
+_SPREAD = 16  # the largest value of one kind, as a multiple of their mean
+_GAP = 4  # powers of two with no value in them, between two kinds
+_EVIDENCE = 12  # chance gives this much once in 2**12 tensors
+
+
+def of(expected: Tensor, actual: Tensor) -> Tensor:
+    sizes = expected.abs().nan_to_num_(0, 0, 0)
+    terms = _without_fills(sizes, expected == actual)
+    scales = sizes.clamp_min(FLOOR)
+    for low, high in itertools.pairwise([-1.0, *_gaps(terms), math.inf]):
+        inside = (terms > low) & (terms <= high)
+        scales = scales.maximum(_of_one_kind(terms * inside) * inside)
+    return scales
+
+
+def _without_fills(sizes: Tensor, same: Tensor) -> Tensor:
+    """A largest value that recurs, and that both sides have to the bit, was put there."""
+    largest = sizes == sizes.max()
+    return sizes.masked_fill(largest, 0) if (largest & same).count_nonzero() > 1 else sizes
+
+
+def _gaps(terms: Tensor) -> list[float]:
+    """A size within each gap that parts two kinds, in rising order."""
+    if not (exponents := terms[terms > 0].frexp().exponent).numel():
+        return []
+    least = int(exponents.min())
+    counts = (exponents - least).bincount().tolist()
+    present = [(least + at, count) for at, count in enumerate(counts) if count]
+    gaps, below = [], 0
+    for (low, count), (high, _) in itertools.pairwise(present):
+        below, empty = below + count, high - low - 1
+        if empty >= _GAP and below * empty >= _EVIDENCE and high > math.log2(FLOOR):
+            gaps.append(2.0**low)
+    return gaps
+
+
+def _of_one_kind(terms: Tensor) -> Tensor:
+    """Their largest, but less in a row, or a slice along any dim, whose values are all small."""
+    if not (largest := terms.max()):
+        return largest
+    shares, present = terms / largest, terms.sign()  # zeros are not counted: ReLU makes them
+    mean = shares.sum() / present.sum()
+    scales = (mean * _SPREAD).clamp_max(1)
+    dims = [dim for dim, size in enumerate(terms.shape) if size > 1]
+    slices = (tuple(other for other in dims if other != dim) for dim in dims)
+    for over in {(dims[-1],), *slices} if len(dims) > 1 else ():
+        counts = present.sum(over, keepdim=True)
+        means = shares.sum(over, keepdim=True) / counts
+        is_smaller = counts * (mean / (2 * means)).log2() >= _EVIDENCE + math.log2(counts.numel())
+        scales = scales.minimum((means * _SPREAD).where(is_smaller, 1))
+    return scales * largest
