@@ -12,6 +12,7 @@ from passes.optimize.merge_linears import merge_linears
 from passes.optimize.recognize import recognize
 from passes.optimize.simplify import log1p, simplify
 from passes.prepare.functionalize import functionalize
+from passes.prepare.numbers import numbers_to_tensors
 from passes.prepare.specialize import infer_shapes_pass
 
 
@@ -23,6 +24,7 @@ def default_pipeline(*, dynamic_shapes: Any = None, keep_checks: bool = False) -
             infer_shapes_pass(dynamic_shapes),
             functionalize,
             log1p,
+            numbers_to_tensors,
             fixed_point("clean_up", [simplify, merge_common_subexpressions]),
             recognize,
             fold_weights,

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc.ir import facts, structure
+from acc.ir.faults import can_fault
 from acc.ir.registry import OPS, Trait
 from acc.ir.source import Source
 from acc.torch_private import no_dispatch_modes, storage_of
@@ -27,6 +28,11 @@ def traits(node: fx.Node) -> Trait:
 
 def has_effects(node: fx.Node) -> bool:
     return bool(traits(node) & Trait.EFFECTS)
+
+
+def is_needed(node: fx.Node) -> bool:
+    """Whether a node must run even if nothing reads its result."""
+    return has_effects(node) or can_fault(node)
 
 
 def is_tensor(value: Any) -> bool:
@@ -49,11 +55,11 @@ def target_name(node: fx.Node) -> str:
 
 
 def remove_dead_nodes(graph: fx.Graph) -> bool:
-    """Erase what has neither users nor effects. Returns whether there was any."""
+    """Erase what has neither users nor effects, and cannot fail. Returns whether there was any."""
     changed = False
     for node in reversed(graph.nodes):
         is_input = node.op == "placeholder" or node in facts.input_index
-        if not (node.users or is_input or node.op == "output" or has_effects(node)):
+        if not (node.users or is_input or node.op == "output" or is_needed(node)):
             graph.erase_node(node)
             changed = True
     return changed

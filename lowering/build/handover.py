@@ -51,7 +51,8 @@ class Handover:
         program = self._builder.load(weights)
         if not self._checks:
             return program
-        count, fits = len(self._partition.inputs), functools.lru_cache(_REMEMBERED_SIZES)(self._fit)
+        count = len(self._partition.inputs)
+        fits = functools.lru_cache(_REMEMBERED_SIZES, typed=True)(self._fit)
 
         def run(*values: Any) -> Sequence[Any]:
             inputs = values[:count]
@@ -75,6 +76,8 @@ class Handover:
 
     def _fit(self, *given: Any) -> bool:
         """Whether the program is built for these shapes, and then numbers, of the operands."""
+        if not all(isinstance(value, tuple | int) for value in given):
+            return False
         values = {s: at.value(given[at.index]) for s, at in self._partition.symbols.items()}
         try:
             if not all(condition.holds(values) for condition in self._conditions):

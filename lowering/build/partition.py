@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import enum
 import heapq
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import sympy
+import torch
 from torch import fx
 
 from acc.ir import facts, metadata
+from acc.ir.faults import can_fault
 from acc.ir.registry import Trait
 from lowering.kit.backend import Backend, Binding, Partition
 from passes.core import analysis, derived
-from passes.core.builder import env_of
+from passes.core.builder import building, env_of, ops, read_size
 from passes.core.rewrite import Refusal
-from passes.shapes.inference import symbolic
+from passes.shapes import sizes
+from passes.shapes.inference import sizes_in, symbolic
 
 
 class Place(enum.Enum):
@@ -64,7 +68,7 @@ def plan(
     for place, nodes in _turns(module.graph, result.places):
         size = sum(not analysis.is_element(node) for node in nodes)
         if place is Place.BACKEND and size >= min_size:
-            result.steps.append(_partition(module, nodes, result.places, backend))
+            result.steps.append(_partition(module, nodes, result, backend))
             continue
         if place is Place.BACKEND:
             for node in nodes:
@@ -102,33 +106,69 @@ def _place(node: fx.Node, plan: Plan, refusal: Refusal) -> Place:
     return Place.PYTORCH
 
 
-def _dependencies(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
-    """Operands, and the order of effects.
+def _dependencies(graph: fx.Graph, places: dict[fx.Node, Place]) -> dict[fx.Node, set[fx.Node]]:
+    """Operands, the sources of sizes, and the order of effects.
 
-    A pure op may run before a guard that preceded it, since a failed guard discards its result.
-    That keeps a guard on a tensor's value from cutting a partition in two.
+    A harmless op may run before a guard that preceded it, since a failed guard discards its
+    result. That keeps a guard on a tensor's value from cutting a partition in two.
     """
+    origins = env_of(graph.owning_module).origins
     dependencies = {}
     last_effect: list[fx.Node] = []
     guards: list[fx.Node] = []
+    failing: list[fx.Node] = []  # since the last write
     for node in graph.nodes:
-        dependencies[node] = set(node.all_input_nodes)
+        before = dependencies[node] = set(node.all_input_nodes)
+        if origins and places[node] is Place.BACKEND:
+            before.update(origins[s][0] for s in _symbols_of([node]) & origins.keys())
         if metadata.traits(node) & Trait.RAISES:
-            dependencies[node].update(last_effect, guards[-1:])
+            before.update(last_effect, guards[-1:])
             guards.append(node)
         elif analysis.is_ordered(node):
-            dependencies[node].update(last_effect, guards[-1:])
+            before.update(last_effect, guards[-1:])
             if analysis.is_write_back(node) and not any(map(analysis.is_write_back, last_effect)):
-                dependencies[node] = set(dependencies) - {node}  # all that read the old values
+                before.update(dependencies.keys() - {node})  # all that read the old values
+            if node.target is ops.copy_ or node in facts.writes or node.op == "call_module":
+                before.update(failing)
+                failing = []
             last_effect = [node]
+        elif not _is_harmless(node, places[node]):
+            before.update(guards[-1:])
+            failing.append(node)
     dependencies[graph.output_node()] = set(dependencies) - {graph.output_node()}
     return dependencies
+
+
+def _is_harmless(node: fx.Node, place: Place) -> bool:
+    """Whether it cannot fail, or ask for any amount of memory, once the guards on sizes pass."""
+    if place is Place.LOAD or not node.op.startswith("call_") or node in derived.argument:
+        return True
+    if any(each in derived.expected for each in (node, *node.all_input_nodes)):
+        return False
+    if place is Place.BACKEND:
+        return node not in derived.unruled and not can_fault(node) and not _is_open(node)
+    return place is Place.RUNTIME and (_is_size(node) or node.target in (ops.size, ops.item))
+
+
+def _is_open(node: fx.Node) -> bool:
+    env = env_of(node.graph.owning_module)
+    return bool(env.data_dependent) and not env.data_dependent.isdisjoint(_symbols_of([node]))
+
+
+def _is_size(node: fx.Node) -> bool:
+    return isinstance(symbolic(node), int | sympy.Expr) and not _is_open(node)
+
+
+def _symbols_of(nodes: Iterable[fx.Node]) -> set[Any]:
+    """Those in the results of these nodes, and in their operands."""
+    touched = {each for node in nodes for each in (node, *node.all_input_nodes)}
+    return sizes.symbols_in(*(size for node in touched for size in sizes_in(symbolic(node))))
 
 
 def _turns(graph: fx.Graph, places: dict[fx.Node, Place]) -> list[tuple[Place, list[fx.Node]]]:
     nodes = list(graph.nodes)
     position = {node: index for index, node in enumerate(nodes)}
-    dependencies = _dependencies(graph)
+    dependencies = _dependencies(graph, places)
     waiting = {node: len(before) for node, before in dependencies.items()}
     followers: dict[fx.Node, list[fx.Node]] = {node: [] for node in nodes}
     for node, before in dependencies.items():
@@ -154,40 +194,59 @@ def _turns(graph: fx.Graph, places: dict[fx.Node, Place]) -> list[tuple[Place, l
 
 
 def _partition(
-    module: fx.GraphModule, nodes: list[fx.Node], places: dict[fx.Node, Place], backend: Backend
+    module: fx.GraphModule, nodes: list[fx.Node], plan: Plan, backend: Backend
 ) -> Partition:
     inside = set(nodes)
     operands = dict.fromkeys(o for node in nodes for o in node.all_input_nodes if o not in inside)
     inputs = [
         operand
         for operand in operands
-        if places[operand] is not Place.LOAD
+        if plan.places[operand] is not Place.LOAD
         and (operand in facts.tensor_meta or backend.sizes == "any")
     ]
-    outputs = [node for node in nodes if not inside.issuperset(node.users)]
-    symbols = {} if backend.sizes == "any" else bind_symbols(module, [*operands, *nodes], inputs)
-    return Partition(nodes, inputs, outputs, symbols)
+    outputs = [node for node in nodes if not (node.users and inside.issuperset(node.users))]
+    if backend.sizes == "any":
+        return Partition(nodes, inputs, outputs, {})
+    for symbol in _symbols_used(module, nodes):
+        if _binding(symbol, inputs) is None:
+            added = _carrier(module, symbol, nodes[0])
+            plan.steps += added
+            plan.places |= dict.fromkeys(added, Place.RUNTIME)
+            inputs.append(added[-1])
+    return Partition(nodes, inputs, outputs, bind_symbols(module, nodes, inputs))
+
+
+def _carrier(module: fx.GraphModule, symbol: Any, user: fx.Node) -> list[fx.Node]:
+    """The nodes that make an empty tensor with the symbol as a size: a program reads no other."""
+    origin, dim = env_of(module).origins.get(symbol, (None, None))
+    with building(module, before=origin.next if origin else user, like=user) as builder:
+        size = read_size(origin, dim) if origin else symbol
+        if origin and dim is None:  # one of the wrong sign is found out when it is handed over
+            size = ops.scalar(op="abs", operands=(size,))
+        where = {"dtype": torch.float32, "device": analysis.device_of(user)}
+        analysis.reserve_for_caller(ops.full(size=(size, 0), fill_value=0, **where))
+    return builder.added
 
 
 def bind_symbols(
     module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node]
 ) -> dict[Any, Binding]:
-    """Find each symbol in the size of an input, adding the graph's own input if none has it."""
-    env = env_of(module)
-    used: set[Any] = set()
-    for node in nodes if env.definitions else ():
-        value = symbolic(node)
-        for size in (value, *(s for tensor in analysis.tensors_of(value) for s in tensor.shape)):
-            used |= getattr(size, "free_symbols", set())
-    bindings = {}
-    for symbol in (symbol for symbol in env.definitions if symbol in used):
-        shapes = [getattr(symbolic(node), "shape", ()) for node in inputs]
-        if found := [(i, shape.index(symbol)) for i, shape in enumerate(shapes) if symbol in shape]:
-            bindings[symbol] = Binding(*found[0])
-            continue
-        index, *rest = env.definitions[symbol]
-        given = next(n for n in module.graph.nodes if facts.input_index.get(n) == index)
-        if given not in inputs:
-            inputs.append(given)
-        bindings[symbol] = Binding(inputs.index(given), *rest)
-    return bindings
+    """Where among the inputs' sizes each symbol of these nodes is."""
+    found = {symbol: _binding(symbol, inputs) for symbol in _symbols_used(module, nodes)}
+    return {symbol: binding for symbol, binding in found.items() if binding}
+
+
+def _symbols_used(module: fx.GraphModule, nodes: list[fx.Node]) -> list[Any]:
+    known = env_of(module).ranges
+    used = _symbols_of(nodes) if known else set()
+    return [symbol for symbol in known if symbol in used]
+
+
+def _binding(symbol: Any, inputs: list[fx.Node]) -> Binding | None:
+    found = []
+    for index, node in enumerate(inputs):
+        for dim, size in enumerate(getattr(symbolic(node), "shape", ())):
+            if not sizes.is_static(size):
+                scale, core, offset = sizes.in_parts(size)
+                found += [Binding(index, dim, scale, offset)] * (core == symbol and scale > 0)
+    return min(found, key=lambda at: (at.scale, abs(at.offset)), default=None)

@@ -23,6 +23,7 @@ from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
 from passes.core.rewrite import restricted_by
 from passes.core.text import format_type
+from passes.shapes.expectation import expect_sizes
 
 progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting
 
@@ -44,6 +45,8 @@ def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_sha
     manager.dump = os.environ.get("ACC_DUMP") or None
     with restricted_by(refusal):
         manager.run_in_place(graph)
+    if backend.sizes != "any":
+        expect_sizes(graph)
 
     plan = partition.plan(graph, backend, refusal, settings.min_partition_size)
     if plan.reasons and not settings.fallback:

@@ -215,6 +215,8 @@ class Backend:
     def _check_sizes(self, node: fx.Node) -> str | None:
         if self.sizes == "any":
             return None
+        if node in derived.unruled:
+            return "a size depends on data"
         found = []
         for each in (node, *node.all_input_nodes):
             if each in facts.tensor_meta:
@@ -223,8 +225,6 @@ class Backend:
                 return f"{each.name} is a Python value that is computed at run time"
             else:
                 found.append(symbolic(each))
-        if env_of(node.graph.owning_module).depends_on_data(*found):
-            return "a size depends on data"
         return None if self.sizes == "symbolic" or sizes.is_static(*found) else "a size is dynamic"
 
 

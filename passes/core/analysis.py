@@ -69,6 +69,7 @@ def mark_constant(node: fx.Node) -> None:
         constant = node not in derived.mutated
     else:
         constant = node.op == "call_function" and all(map(is_constant, node.all_input_nodes))
+    constant = constant and node not in derived.unruled  # other weights may give it other sizes
     if constant and node in facts.tensor_meta and not is_ordered(node):
         derived.constant.add(node)
     else:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
@@ -17,6 +18,7 @@ from passes.core import analysis, derived
 from passes.shapes import sizes
 from passes.shapes.env import Shaped, ShapeEnv
 from passes.shapes.inference import infer_node, set_symbolic, symbolic
+from passes.shapes.rules.views import Pieces
 from passes.shapes.sizes import Size
 
 ops: Any = acc_ops  # for calls on nodes and symbolic sizes, which their annotations do not allow
@@ -51,13 +53,18 @@ class NodeBuilder:
         return self.size(value) if hasattr(value, "free_symbols") else value
 
     def size(self, size: Size) -> Any:
-        """An int, or a node that computes the size from those of the graph's inputs."""
+        """An int, or a node that computes the size from those of the graph's inputs.
+
+        One that depends on data is read from the first node that has it: see `can_read`.
+        """
 
         def leaf(value: Size) -> Any:
             if isinstance(value, int):
                 return value
+            if value in env_of(self.module).data_dependent:
+                return read_size(*_first_with(self.module.graph, value))
             index, dim, scale, offset = env_of(self.module).definitions[value]
-            whole = ops.getitem(input=ops.size(input=self._input(index)), idx=dim)
+            whole = read_size(self._input(index), dim)
             return (
                 whole
                 if (scale, offset) == (1, 0)
@@ -78,6 +85,28 @@ class NodeBuilder:
             env_of(self.module).restore(self._env_before)
         while self.added:
             self.module.graph.erase_node(self.added.pop())
+
+
+def read_size(node: Any, dim: int | None) -> Any:
+    """Inside `building`: that size of a tensor, or with no dim the node, which is a number."""
+    return node if dim is None else ops.getitem(input=ops.size(input=node), idx=dim)
+
+
+def can_read(before: fx.Node, *values: Size) -> bool:
+    """Whether these sizes can be computed before a node runs."""
+    unknown = sizes.symbols_in(*values) & env_of(before.graph.owning_module).data_dependent
+    holders = (_first_with(before.graph, symbol)[0] for symbol in unknown)
+    return all(holder is not None and holder < before for holder in holders)
+
+
+def _first_with(graph: fx.Graph, symbol: Any) -> tuple[Any, int | None]:
+    for node in graph.nodes:
+        value = derived.symbolic.get(node)
+        if isinstance(value, Shaped) and symbol in value.shape:
+            return node, value.shape.index(symbol)
+        if isinstance(value, sympy.Symbol) and value == symbol:
+            return node, None
+    return None, None
 
 
 @contextlib.contextmanager
@@ -142,8 +171,11 @@ def _converts(node: fx.Node) -> bool:
 def _described(result: Any, node: fx.Node, env: ShapeEnv, index: int = 0) -> tuple[Any, Any]:
     """(the symbolic result with dtypes, its `tensor_meta`). The strides are the dense ones."""
     if not isinstance(result, Shaped):
-        count = len(result) if isinstance(result, tuple) else env.sample(result.length)
-        parts = [_described(result[i], node, env, i) for i in range(count or 0)]
+        if isinstance(result, Pieces):
+            trial, count = env.scratch(), env.sample(result.length) or 0
+            each = (result.part(trial, index) for index in range(count))
+            return result, tuple(_described(part, node, env)[1] for part in each)
+        parts = [_described(part, node, env, index) for index, part in enumerate(result)]
         return tuple(part for part, _ in parts), tuple(meta for _, meta in parts)
     dtype = result.dtype if analysis.is_element(node) else _result_dtype(node, index)
     shape = torch.Size([env.sample(size) or 0 for size in result.shape])

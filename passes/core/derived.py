@@ -19,7 +19,9 @@ _ANALYSIS, _SPECIALIZE = "passes.core.analysis", "passes.prepare.specialize"
 # container of them.
 symbolic = Fact[Any]("symbolic", "passes.shapes.inference")
 # A run may give other sizes than `symbolic` has, which is only what the backend is built for.
-expected = Flag("expected", "passes.shapes.inference")
+expected = Flag("expected", "passes.shapes.expectation")
+# No rule tells the result's sizes, or which calls are valid, so only running it in PyTorch can.
+unruled = Flag("unruled", "passes.shapes.inference")
 # The tensor follows from the weights alone, so it is computed at load time.
 constant = Flag("constant", _ANALYSIS)
 # Why the writes to this tensor's memory could not be made pure.

@@ -29,7 +29,7 @@ from acc.errors import PassError
 from acc.ir import facts, metadata
 from acc.ir.registry import OPS, Op, active
 from passes.core import analysis, derived
-from passes.core.builder import NodeBuilder, building, env_of
+from passes.core.builder import NodeBuilder, building, can_read
 from passes.core.manager import Pass
 from passes.shapes.inference import shape_of
 from passes.shapes.sizes import Shape
@@ -71,7 +71,7 @@ def require_private(root: fx.Node) -> None:
 def require_sizes(node: fx.Node) -> Shape:
     """A node's shape, to use as an argument."""
     shape = shape_of(node)
-    require(not env_of(node.graph.owning_module).depends_on_data(*shape), "sizes depend on data")
+    require(can_read(node, *shape), "sizes depend on data")
     return shape
 
 
@@ -210,6 +210,7 @@ def substitute(builder: NodeBuilder, replacements: dict[fx.Node, fx.Node]) -> No
     for node in builder.added:
         require(not analysis.is_ordered(node), "it touches memory that changes")
         computed = node in facts.tensor_meta and not analysis.is_constant(node)
+        computed &= node not in derived.for_caller
         require(not (computed and refusal(node)), f"the backend would refuse {node.name}")
     for old, new in replacements.items():
         require(new not in derived.in_place, "it touches memory that changes")
@@ -223,13 +224,14 @@ def substitute(builder: NodeBuilder, replacements: dict[fx.Node, fx.Node]) -> No
 
 
 def erase_if_dead(node: fx.Node) -> set[fx.Node]:
-    """Erase a node with no users, and whatever only it used. Returns them."""
+    """Erase a node that was replaced, and whatever only it needed. Returns them."""
     erased: set[fx.Node] = set()
-    pending = [node]
+    pending, replaced = [node], node
     while pending:
         node = pending.pop()
         kept = node.users or node.op == "placeholder" or node in facts.input_index
-        if not kept and node not in erased and not metadata.has_effects(node):
+        is_needed = metadata.has_effects if node is replaced else metadata.is_needed
+        if not kept and node not in erased and not is_needed(node):
             pending += node.all_input_nodes
             node.graph.erase_node(node)
             erased.add(node)

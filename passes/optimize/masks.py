@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, fx
 
 from acc.ir import metadata
+from acc.ir.faults import can_fault
 from acc.ir.registry import OPS, Trait
 from passes.core import analysis
 from passes.core.analysis import argument, dtype_of, is_call, is_reshape
 from passes.core.builder import ops, unrecorded
-from passes.core.rewrite import require_private, require_sizes, rule
+from passes.core.rewrite import require, require_private, require_sizes, rule
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
 
@@ -74,6 +75,8 @@ def _find_element(node: fx.Node, known: dict[fx.Node, Tensor | None]) -> Tensor 
     if (whole := literal_value(node)) is not None and whole.numel():
         first = whole.flatten()[0]
         return first.cpu() if (whole == first).all() else None
+    if can_fault(node):
+        return None
     if is_reshape(node) or is_call(node, ops.expand, ops.permute, ops.slice_tensor, ops.getitem):
         return _element(source, known)
     if is_call(node, ops.to_dtype) and (element := _element(source, known)) is not None:
@@ -153,6 +156,7 @@ def expand_last(root: fx.Node, **arguments: Any) -> Any:
     if only_moves or not symbolic(small).rank:  # a tensor with no dims promotes by other rules
         return None
     require_private(root)
+    require(not can_fault(root), "it would fail where the expanded tensor is empty")
     arguments = {name: small if x is wide else x for name, x in arguments.items()}
     return ops.expand(input=analysis.op_of(root)(**arguments), sizes=require_sizes(root))
 

@@ -14,6 +14,7 @@ from passes.core.builder import ops
 from passes.core.rewrite import require, require_private, require_sizes, rewrite_pass, rule
 from passes.optimize import masks
 from passes.shapes.inference import shape_of, symbolic
+from passes.shapes.rules.views import Pieces
 
 
 @rule(*RESHAPES, ops.expand, ops.slice_tensor, ops.tile)
@@ -53,7 +54,8 @@ def part_of_split_is_slice(root: fx.Node, input: Any, idx: Any) -> Any:
     whole, dim = input.kwargs["input"], input.kwargs["dim"]
     require_sizes(whole)
     require(idx >= 0, "it counts from the end")
-    step, length = symbolic(input)[0].shape[dim], require_sizes(root)[dim]
+    pieces, length = symbolic(input), require_sizes(root)[dim]
+    step = pieces.step if isinstance(pieces, Pieces) else pieces[0].shape[dim]
     return ops.slice_tensor(input=whole, dim=dim, start=idx * step, stop=idx * step + length)
 
 

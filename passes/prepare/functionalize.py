@@ -15,15 +15,15 @@ from torch import fx
 from acc.ir import facts, metadata
 from passes.core import analysis, derived
 from passes.core.analysis import argument
-from passes.core.builder import building, env_of, ops
+from passes.core.builder import building, can_read, env_of, ops, read_size
 from passes.core.guards import after_inputs, guard_conditions
 from passes.core.manager import Pass
 from passes.prepare import aliases, scatter
 from passes.prepare.aliases import Family
 from passes.prepare.specialize import replace_by_literal
 from passes.shapes import sizes
-from passes.shapes.free import hold_strides
 from passes.shapes.inference import shape_of, symbolic
+from passes.shapes.strides import hold_strides
 
 
 def _functionalize(module: Any) -> bool:
@@ -190,9 +190,7 @@ class _Rewriter:
 
     def _size(self, tensor: fx.Node, dim: int) -> Any:
         size = shape_of(tensor)[dim]
-        if env_of(self.module).depends_on_data(size):
-            return ops.getitem(input=ops.size(input=tensor), idx=dim)
-        return size
+        return size if can_read(tensor, size) else read_size(tensor, dim)
 
     def _write_back(self, external: list[Family], output: fx.Node) -> None:
         for family in external:

@@ -61,10 +61,12 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
     elif analysis.is_element(view):
         split = kwargs["input"]
         dim = split.kwargs["dim"]
-        step = split.kwargs.get("split_size") or _chunk_length(
-            size(whole, dim), split.kwargs["chunks"]
-        )
-        start = _arithmetic("mul", step, kwargs["idx"])
+        step = split.kwargs.get("split_size") or _ceil_div(size(whole, dim), split.kwargs["chunks"])
+        index = kwargs["idx"]
+        if not (isinstance(index, int) and index >= 0):
+            count = _ceil_div(size(whole, dim), _arithmetic("max", step, 1))
+            index = _arithmetic("mod", index, _arithmetic("max", count, 1))
+        start = _arithmetic("mul", step, index)
     else:
         return ops.setitem(input=whole, idx=kwargs["idx"], value=part)
     lead = (slice(None),) * (dim % symbolic(whole).rank)
@@ -72,8 +74,8 @@ def scatter(view: fx.Node, whole: fx.Node, part: fx.Node, size: Callable[[Any, i
     return ops.setitem(input=whole, idx=(*lead, span), value=part)
 
 
-def _chunk_length(size: Any, chunks: Any) -> Any:
-    return _arithmetic("floordiv", _arithmetic("add", size, _arithmetic("sub", chunks, 1)), chunks)
+def _ceil_div(a: Any, b: Any) -> Any:
+    return _arithmetic("floordiv", _arithmetic("add", a, _arithmetic("sub", b, 1)), b)
 
 
 def _arithmetic(op: str, a: Any, b: Any) -> Any:

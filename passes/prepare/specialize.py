@@ -15,7 +15,7 @@ from torch import fx
 from acc.ir import facts, metadata
 from acc.ir.source import Source
 from passes.core import analysis, derived
-from passes.core.builder import building, ops
+from passes.core.builder import building, can_read, ops, read_size
 from passes.core.guards import guard_conditions, hoisting
 from passes.core.manager import Pass
 from passes.prepare import aliases
@@ -23,7 +23,7 @@ from passes.shapes import sizes
 from passes.shapes.dynamic import input_nodes
 from passes.shapes.env import ShapeEnv
 from passes.shapes.free import infer_module
-from passes.shapes.inference import UNKNOWN, symbolic
+from passes.shapes.inference import symbolic
 from passes.shapes.rules.scalars import guarded_conditions
 from passes.shapes.sizes import Shape
 
@@ -87,7 +87,7 @@ def _define_symbols(module: Any, env: ShapeEnv, inputs: dict[fx.Node, Shape]) ->
 
 def _guard_dim(module: Any, node: fx.Node, dim: int, size: Any, at: Source) -> None:
     with hoisting(module, at):
-        actual = ops.getitem(input=ops.size(input=node), idx=dim)
+        actual = read_size(node, dim)
         what = f"dim {dim} of {node.name}, declared as {size},"
         ops.guard_size(size=actual, low=size, high=size, what=what, at=str(at))
 
@@ -99,7 +99,7 @@ def _fold_numbers(module: Any, env: ShapeEnv) -> None:
         value = symbolic(node)
         if node.target is ops.guard:
             _drop_if_on_sizes(module, env, node)
-        elif metadata.has_effects(node) or not _is_closed(value, env):
+        elif metadata.has_effects(node) or not _is_closed(value, node):
             continue
         elif isinstance(value, int | float):
             replace_by_literal(node, value)
@@ -108,13 +108,9 @@ def _fold_numbers(module: Any, env: ShapeEnv) -> None:
                 node.replace_all_uses_with(builder.size(value))
 
 
-def _is_closed(value: Any, env: ShapeEnv) -> bool:
-    """Whether a number follows from the inputs' sizes."""
-    return (
-        value is not UNKNOWN
-        and isinstance(value, int | float | sympy.Expr)
-        and not env.depends_on_data(value)
-    )
+def _is_closed(value: Any, node: fx.Node) -> bool:
+    """Whether a number follows from the inputs' sizes, and from those that are known by then."""
+    return isinstance(value, int | float | sympy.Expr) and can_read(node, value)
 
 
 def _drop_if_on_sizes(module: Any, env: ShapeEnv, node: fx.Node) -> None:

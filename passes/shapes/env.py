@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import math
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
+from torch import fx
 
 from acc.ir.source import Source
 from passes.shapes import sizes
@@ -79,7 +78,10 @@ class ShapeEnv:
         self.conditions: dict[Condition, Source | None] = {}
         # Those of the conditions without which the model would not fail, but do something else.
         self.choices: dict[Condition, Source | None] = {}
-        # Those that the graph checks. Each partition checks the rest, as far as they concern it.
+        # symbol -> (node, dim): it is that size of a tensor that PyTorch computes, or with no dim
+        # the magnitude of such a number
+        self.origins: dict[Any, tuple[fx.Node, int | None]] = {}
+        # Those of the conditions that the graph checks. A partition checks the rest, if its own.
         self.guarded: set[Condition] = set()
         self.source: Source | None = None  # of the op whose rule is running
         self._known: dict[Size, Bounds] = {}  # the ranges, and what the conditions add to them
@@ -95,7 +97,7 @@ class ShapeEnv:
         vars(self).update(vars(scratch))
 
     def symbol(self, name: str, sample: int, low: int = 1, high: float = math.inf) -> Size:
-        symbol = sympy.Symbol(name, integer=True, nonnegative=low >= 0 or None)
+        symbol = sympy.Symbol(name, integer=True, nonnegative=True)
         self.ranges[symbol] = self._known[symbol] = (low, high)
         self.samples[symbol] = sample
         return symbol
@@ -163,16 +165,6 @@ class ShapeEnv:
             return None
         return bool(getattr(operator, op)(*samples))
 
-    @contextlib.contextmanager
-    def unless_empty(self, *shapes: Shape) -> Iterator[None]:
-        """Around the checks that torch skips if one of these has no elements."""
-        try:
-            yield
-        except MisfitError:
-            count = sizes.product(size for shape in shapes for size in shape)
-            if not self.assume("eq", count, 0):
-                raise
-
     def equal(self, a: Size, b: Size, what: str = "sizes") -> Size:
         """Require two sizes to be equal, and return the plainer."""
         if not sizes.same(a, b):
@@ -193,6 +185,15 @@ class ShapeEnv:
         condition = Condition(op, left, right)
         self.choose(condition if outcome else condition.negated())
         return outcome
+
+    def is_special(self, size: Size, value: int) -> bool:
+        """Whether a size has the one value that means something else, as -1 does in a shape.
+
+        If not, the caller must require it to be one that means what it says.
+        """
+        if self.depends_on_data(size) and self.decide("eq", size, value) is None:
+            raise UnknownError
+        return self.sample(size) == value and self.assume("eq", size, value)
 
     def choose(self, condition: Condition) -> None:
         self.record(condition)

@@ -17,13 +17,14 @@ from torch import fx
 
 from acc import acc_ops
 from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern
-from acc.ir import facts, structure
+from acc.ir import structure
 from acc.traced import TracedModule
 from passes.shapes import equations, sizes
 from passes.shapes.dynamic import FreeSizes, input_nodes, input_shapes
 from passes.shapes.env import Condition, Shaped, ShapeEnv
 from passes.shapes.inference import infer_graph, shape_of, symbolic
 from passes.shapes.sizes import Shape, Size
+from passes.shapes.strides import hold_strides
 
 _REACH = 256  # how far from the sample another value of a size is looked for
 
@@ -53,14 +54,6 @@ def infer_module(
         env = ShapeEnv()
         for symbol in (symbol for symbol in trial.ranges if symbol not in solution):
             env.symbol(symbol.name, trial.samples[symbol], _least(symbol, shapes))
-
-
-def hold_strides(env: ShapeEnv, node: fx.Node) -> None:
-    """A dim of size 1 has no stride that matters, so a layout holds while the same dims are 1."""
-    env.source = facts.source[node]
-    for size in shape_of(node.kwargs["input"]):
-        if not env.depends_on_data(size):
-            env.assume("eq", size, 1)
 
 
 def _meant_to_agree(node: fx.Node) -> Iterable[tuple[Size, Size]]:

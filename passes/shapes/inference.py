@@ -8,17 +8,17 @@ from typing import Any
 
 import sympy
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc import acc_ops
 from acc.errors import ShapeError
 from acc.ir import facts, metadata, structure
 from passes.core import derived
-from passes.shapes import sizes
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
-from passes.shapes.sizes import Shape
+from passes.shapes.rules.views import Pieces
+from passes.shapes.sizes import Shape, Size
 
 
 class _Unknown:
@@ -74,53 +74,121 @@ def infer_graph(graph: fx.Graph, env: ShapeEnv, inputs: Mapping[fx.Node, Shape])
     for node in graph.nodes:
         if node in inputs:
             derived.symbolic[node] = Shaped(inputs[node], metadata.of_tensor(node).dtype)
-        else:
-            infer_node(node, env)
+            continue
+        infer_node(node, env)
+        if not _is_as_sampled(node, env):
+            leave_open(node, env)
 
 
 def infer_node(node: fx.Node, env: ShapeEnv) -> None:
-    set_symbolic(node, result_of(node, env))
+    known = len(env.data_dependent)
+    try:
+        set_symbolic(node, result := _followed(node, env))
+    except UnknownError:
+        leave_open(node, env)
+        return
+    if len(env.data_dependent) > known and env.depends_on_data(*sizes_in(result)):
+        derived.unruled.add(node)
+    else:
+        derived.unruled.discard(node)
+
+
+def leave_open(node: fx.Node, env: ShapeEnv) -> None:
+    """Claim nothing about a node's sizes, or about the calls that it takes."""
+    sample = metadata.sampled(node)
+    set_symbolic(node, UNKNOWN if _may_turn_float(node) else _unknown(sample, env))
+    derived.unruled.add(node)
+
+
+def _may_turn_float(node: fx.Node) -> bool:
+    """As `2 ** n` and `max(n, 0.5)` do, though they were ints on the sample."""
+    if node.target is not acc_ops.scalar or node.kwargs["op"] in ("floor", "ceil", "trunc", "len"):
+        return False
+    op = node.kwargs["op"]
+    operands: Any = fx.map_arg(node.kwargs["operands"], symbolic)
+    if op == "round" and len(operands) == 1:
+        return False
+    return op == "pow" or not all(isinstance(x, int | sympy.Expr) for x in operands)
 
 
 def set_symbolic(node: fx.Node, result: Any) -> None:
     derived.symbolic[node] = result
 
 
+def sizes_in(value: Any) -> list[Size]:
+    """All the sizes and numbers in a symbolic result."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    elif dataclasses.is_dataclass(value):
+        value = list(vars(value).values())
+    if isinstance(value, tuple | list):
+        return [size for part in value for size in sizes_in(part)]
+    return [value] if isinstance(value, int | sympy.Expr) else []
+
+
 def result_of(node: fx.Node, env: ShapeEnv) -> Any:
+    try:
+        return _followed(node, env)
+    except UnknownError:
+        return _unknown(metadata.sampled(node), env)
+
+
+def _followed(node: fx.Node, env: ShapeEnv) -> Any:
     if node.op in ("placeholder", "get_attr"):
-        return _as_sampled(metadata.sampled(node))
+        return as_sampled(node)
     operands: Any = fx.map_arg((node.args, node.kwargs), symbolic)
     env.source = facts.source.get(node)
+    if node.op == "output":
+        return operands[0][0]
+    if node.target is acc_ops.attribute and isinstance(operands[1]["input"], dict):
+        return operands[1]["input"][operands[1]["name"]]
+    if not callable(node.target) or node.target not in RULES or _has_unknown_size(node):
+        return _by_meta_kernel(node)
     try:
-        if node.op == "output":
-            result = operands[0][0]
-        elif node.target is acc_ops.attribute and isinstance(operands[1]["input"], dict):
-            result = operands[1]["input"][operands[1]["name"]]
-        elif callable(node.target) and node.target in RULES and not _has_unknown_size(node):
-            result = _typed(apply_rule(env, node.target, dict(operands[1])), node, env)
-        else:
-            result = _probe(node, env)
+        return _typed(apply_rule(env, node.target, dict(operands[1])), node, env)
     except MisfitError as problem:
+        if is_empty_on_sample(node):
+            raise UnknownError from None
         raise misfit(node, problem, operands) from None
-    except UnknownError:
-        result = _unknown(metadata.sampled(node), env)
-    return result
+
+
+def is_empty_on_sample(node: fx.Node) -> bool:
+    """Whether a call had or gave an empty tensor, for which torch skips many of its checks."""
+    sampled = [as_sampled(each) for each in (node, *node.all_input_nodes)]
+    return node in facts.tensor_meta and any(0 in tensor.shape for tensor in _shaped_in(sampled))
+
+
+def _is_as_sampled(node: fx.Node, env: ShapeEnv) -> bool:
+    """Whether a rule gave what torch did. In a corner where they differ, torch is right."""
+    if not metadata.is_tensor(node) or not isinstance(result := symbolic(node), Shaped):
+        return True
+    sampled: Shape = metadata.of_tensor(node).shape
+    pairs = zip(map(env.sample, result.shape), sampled, strict=False)
+    return result.rank == len(sampled) and all(found in (None, size) for found, size in pairs)
 
 
 def _has_unknown_size(node: fx.Node) -> bool:
     """Whether a tensor, or a value that we cannot follow, stands where a rule needs a size."""
-    if node.target is acc_ops.getitem:
-        return any(symbolic(operand) is UNKNOWN for operand in node.all_input_nodes)
     found: list[fx.Node] = []
+    if node.target in (acc_ops.getitem, acc_ops.setitem):
+        fx.map_arg((node.kwargs["input"], node.kwargs["idx"]), found.append)
+        return not all(isinstance(symbolic(n), _FOLLOWED | Shaped | Pieces | dict) for n in found)
     for name in _SIZE_ARGUMENTS & node.kwargs.keys():
         fx.map_arg(node.kwargs[name], found.append)
-    return any(not isinstance(symbolic(n), int | float | tuple | sympy.Expr) for n in found)
+    return any(not isinstance(symbolic(n), _FOLLOWED) for n in found)
 
 
+_FOLLOWED = int | float | str | tuple | sympy.Expr
 _SIZE_ARGUMENTS = frozenset(
     "dim dims shape size sizes pad k chunks split_size start stop steps output_size kernel_size "
-    "stride padding normalized_shape num_classes bins offset row col step".split()
+    "stride padding normalized_shape num_classes bins offset row col step dilation groups "
+    "output_padding num_groups extent dimension s padding_idx".split()
 )
+
+
+def as_sampled(node: fx.Node) -> Any:
+    """The symbolic result that a node would have if every size were the sample's."""
+    return _as_sampled(metadata.sampled(node))
 
 
 def _as_sampled(sample: Any) -> Any:
@@ -167,58 +235,30 @@ def _typed(result: Any, node: fx.Node, env: ShapeEnv) -> Any:
     return typed(result, facts.tensor_meta.get(node))
 
 
-def _probe(node: fx.Node, env: ShapeEnv) -> Any:
-    """The shapes of a call with no rule, from its meta kernel.
+def _by_meta_kernel(node: fx.Node) -> Any:
+    """The result of a call with no rule, if it has fixed operands and runs without their values.
 
-    With symbolic operands, it is run at three values of the symbols. A size is taken to be a
-    constant, or one of the operands' sizes, only if it was that every time.
+    Then its sizes follow from theirs, and so are the sample's on every call.
     """
     operands = [symbolic(operand) for operand in node.all_input_nodes]
     known = [s for x in operands for s in (x.shape if isinstance(x, Shaped) else [x])]
-    followed = all(isinstance(x, int | float | sympy.Expr) for x in known)
-    if not followed or env.depends_on_data(*known) or not _is_safe_to_probe(node):
+    if not all(isinstance(x, int | float) for x in known) or not _is_torchs_own(node):
         raise UnknownError
-    steps = [0] if sizes.is_static(*known) else [0, 1, 64]
-    points = [
-        {s: v + step * (i + 1) for i, (s, v) in enumerate(env.samples.items())} for step in steps
-    ]
-    results = [_run_on_meta(node, point) for point in points]
-
-    def size_like(values: tuple[int, ...]) -> Any:
-        for size in (values[0], *(size for size in known if isinstance(size, sympy.Expr))):
-            if values == tuple(sizes.evaluate(size, point) for point in points):
-                return size
-        return _unknown(values[0], env)
-
-    def merged(*runs: Any) -> Any:
-        if all(isinstance(run, Tensor) and run.dim() == runs[0].dim() for run in runs):
-            return Shaped(tuple(map(size_like, zip(*(run.shape for run in runs), strict=True))))
-        if all(isinstance(run, tuple | list) and len(run) == len(runs[0]) for run in runs):
-            return tuple(map(merged, *runs))
+    try:
+        args: Any
+        args, kwargs = fx.map_arg((node.args, node.kwargs), metadata.stand_in)
+        with torch.device("meta"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            result = metadata.call_target(node, args, kwargs, None)
+    except Exception as error:  # no meta kernel, or the shape depends on data
+        raise UnknownError from error
+    sampled = as_sampled(node)
+    if sizes_in(_as_sampled(metadata.describe(result))) != sizes_in(sampled):
         raise UnknownError
+    return sampled
 
-    return _typed(merged(*results), node, env)
 
-
-def _is_safe_to_probe(node: fx.Node) -> bool:
+def _is_torchs_own(node: fx.Node) -> bool:
     """torch's own functions, which do nothing on meta tensors. A user's code might."""
     owner = getattr(node.target, "__module__", None) or "torch"
     is_torch = node.op == "call_method" or (callable(node.target) and owner.startswith("torch"))
     return is_torch and bool(structure.children(facts.tensor_meta.get(node)))
-
-
-def _run_on_meta(node: fx.Node, point: dict[Any, int]) -> Any:
-    def stand_in(operand: fx.Node) -> Any:
-        value = symbolic(operand)
-        if isinstance(value, Shaped):
-            shape = [sizes.evaluate(size, point) for size in value.shape]
-            return torch.empty(shape, dtype=value.dtype, device="meta")
-        return sizes.evaluate(value, point) if isinstance(value, sympy.Expr) else value
-
-    try:
-        args: Any
-        args, kwargs = fx.map_arg((node.args, node.kwargs), stand_in)
-        with torch.device("meta"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            return metadata.call_target(node, args, kwargs, None)
-    except Exception as error:  # no meta kernel, or the shape depends on data
-        raise UnknownError from error

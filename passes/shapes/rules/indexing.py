@@ -7,8 +7,21 @@ from typing import Any
 import torch
 
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
-from passes.shapes.rules.table import broadcast, position, replaced, require_rank, rule, shaped
-from passes.shapes.sizes import Shape, Size, is_static, product
+from passes.shapes.rules.table import (
+    broadcast,
+    position,
+    replaced,
+    require_at_least,
+    require_broadcasts_to,
+    require_one_of,
+    require_rank,
+    require_shape,
+    rule,
+    shaped,
+    size_along,
+)
+from passes.shapes.rules.views import Pieces
+from passes.shapes.sizes import Shape, Size, is_static, product, symbols_in
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -28,6 +41,8 @@ def slice_bounds(env: ShapeEnv, part: slice, size: Size) -> tuple[Size, Size, Si
     start = clipped(part.start, 0)
     stop = clipped(part.stop, size)
     span = stop if start == 0 else env.maximum(stop - start, 0)
+    if part.stop is None and part.start is not None and env.decide("lt", part.start, 0):
+        span = env.minimum(-part.start, size)
     return start, span if step == 1 else env.ceil_div(span, step), step
 
 
@@ -53,9 +68,10 @@ def spelled_out(idx: Any, rank: int) -> list[Any]:
 @rule("getitem")
 def _getitem(env: ShapeEnv, *, input: Any, idx: Any) -> Any:
     if not isinstance(input, Shaped):
-        return input[idx if isinstance(idx, int | str | slice) else _pinned(env, idx)]
+        return _element(env, input, idx)
     kept: list[Size] = []
     indexers: list[Shape] = []
+    indexed: list[Size] = []
     places: set[int] = set()  # where, among the kept dims, index tensors stood
     remaining = list(input.shape)
     for entry in spelled_out(idx, input.rank):
@@ -76,9 +92,21 @@ def _getitem(env: ShapeEnv, *, input: Any, idx: Any) -> Any:
             env.require("ge", entry, -taken[0], "index {} is out of range, below {}")
         elif entry.rank:
             indexers.append(entry.shape)
+            indexed += taken
             places.add(len(kept))
+        else:
+            _require_room(env, (), taken[0])
+    picked = broadcast(env, *indexers)
+    for size in indexed:
+        _require_room(env, picked, size)
     at = places.pop() if len(places) == 1 else 0  # index tensors that are apart go first
-    return shaped((*kept[:at], *broadcast(env, *indexers), *kept[at:]))
+    return shaped((*kept[:at], *picked, *kept[at:]))
+
+
+def _require_room(env: ShapeEnv, indices: Shape, size: Size) -> None:
+    """No index at all is in range for a size of 0."""
+    if not env.decide("gt", size, 0):
+        env.require("ge", size, env.minimum(product(indices), 1), "an index is out of range for 0")
 
 
 def _slice_length(env: ShapeEnv, part: slice, size: Size) -> Size:
@@ -87,27 +115,76 @@ def _slice_length(env: ShapeEnv, part: slice, size: Size) -> Size:
     return slice_bounds(env, part, size)[1]
 
 
-def _pinned(env: ShapeEnv, index: Size) -> int:
-    if env.depends_on_data(index) or (value := env.sample(index)) is None:
+def _element(env: ShapeEnv, whole: Any, idx: Any) -> Any:
+    if isinstance(idx, slice) and isinstance(whole, tuple | list):
+        return whole[slice(*(_pinned(env, part) for part in (idx.start, idx.stop, idx.step)))]
+    if isinstance(whole, Pieces) and not isinstance(idx, slice):
+        return whole.part(env, idx)
+    if not isinstance(whole, tuple | list | dict):
         raise UnknownError
-    env.equal(index, value)
+    return whole[_pinned(env, idx)]
+
+
+def _pinned(env: ShapeEnv, index: Any) -> Any:
+    if not symbols_in(index):
+        return index
+    env.assume("eq", index, value := env.sample(index) or 0)
     return value
 
 
-@rule("setitem masked_scatter")
-def _replaced_elements(env: ShapeEnv, *, input: Shaped, **others: Any) -> Shaped:
-    return shaped(broadcast(env, input.shape, getattr(others.get("mask"), "shape", ())))
+@rule("setitem")
+def _setitem(env: ShapeEnv, *, input: Shaped, idx: Any, value: Any) -> Shaped:
+    selected = _getitem(env, input=input, idx=idx).shape
+    shape = getattr(value, "shape", ())
+    extra = max(len(shape) - len(selected), 0)
+    require_shape(env, "the value's leading sizes and 1", shape[:extra], (1,) * extra)
+    require_broadcasts_to(env, shape[extra:], selected)
+    return shaped(input.shape)
 
 
-@rule("index_copy index_add scatter scatter_reduce")
-def _scattered(env: ShapeEnv, *, input: Shaped, dim: int, **_: Any) -> Shaped:
-    position(dim, input.rank)
+@rule("masked_scatter")
+def _masked_scatter(env: ShapeEnv, *, input: Shaped, mask: Shaped, source: Shaped) -> Shaped:
+    return shaped(broadcast(env, input.shape, mask.shape))
+
+
+@rule("index_copy index_add")
+def _by_rows(
+    env: ShapeEnv, *, input: Shaped, dim: int, index: Shaped, source: Shaped, **_: Any
+) -> Shaped:
+    require_rank(index, 0, 1)
+    wanted = replaced(input.shape or (1,), dim, product(index.shape)).shape
+    require_shape(env, "the sizes of the source and the indexed rows", source.shape or (1,), wanted)
+    _require_room(env, index.shape, size_along(input, dim))
+    return shaped(input.shape)
+
+
+def _require_within(env: ShapeEnv, index: Shaped, tensor: Shaped, but: int | None = None) -> None:
+    require_rank(index, *((tensor.rank,) if tensor.rank > 1 else (0, 1)))
+    for axis, (taken, size) in enumerate(
+        zip(index.shape or (1,), tensor.shape or (1,), strict=True)
+    ):
+        if axis == but:
+            _require_room(env, index.shape, size)
+        else:
+            env.require("le", taken, size, "the index has size {} where the tensor has {}")
+
+
+@rule("scatter scatter_reduce")
+def _scatter(
+    env: ShapeEnv, *, input: Shaped, dim: int, index: Shaped, src: Any, **_: Any
+) -> Shaped:
+    _gather(env, input=input, dim=dim, index=index)
+    if isinstance(src, Shaped) and product(index.shape) != 0:
+        _require_within(env, index, src)
     return shaped(input.shape)
 
 
 @rule("index_select")
 def _index_select(env: ShapeEnv, *, input: Shaped, dim: int, index: Shaped) -> Shaped:
     require_rank(index, 0, 1)
+    _require_room(env, index.shape, size_along(input, dim))
+    if not input.rank:
+        env.equal(product(index.shape), 1, "the numbers of indices and of elements")
     return replaced(input.shape, dim, product(index.shape)) if input.rank else shaped(())
 
 
@@ -115,10 +192,7 @@ def _index_select(env: ShapeEnv, *, input: Shaped, dim: int, index: Shaped) -> S
 def _gather(env: ShapeEnv, *, input: Shaped, dim: int, index: Shaped) -> Shaped:
     at = position(dim, input.rank)
     if product(index.shape) != 0:
-        require_rank(index, *((input.rank,) if input.rank > 1 else (0, 1)))
-        for axis, (taken, size) in enumerate(zip(index.shape, input.shape, strict=False)):
-            if axis != at:
-                env.require("le", taken, size, "the index has size {} where the tensor has {}")
+        _require_within(env, index, input, but=at)
     return shaped(index.shape)
 
 
@@ -129,33 +203,49 @@ def _nonzero(env: ShapeEnv, *, input: Shaped) -> Shaped:
 
 @rule("one_hot")
 def _one_hot(env: ShapeEnv, *, input: Shaped, num_classes: Size) -> Shaped:
-    return shaped((*input.shape, env.fresh() if num_classes == -1 else num_classes))
+    if env.is_special(num_classes, -1):
+        require_at_least(env, 1, "a size", input.shape)
+        return shaped((*input.shape, env.fresh()))
+    require_at_least(env, 1, "the number of classes", [num_classes])
+    return shaped((*input.shape, num_classes))
 
 
 @rule("embedding")
 def _embedding(env: ShapeEnv, *, input: Shaped, weight: Shaped) -> Shaped:
     require_rank(weight, 2)
+    _require_room(env, input.shape, weight.shape[0])
     return shaped((*input.shape, weight.shape[1]))
 
 
-def _bags(indices: Shaped, offsets: Shaped | None, include_last_offset: bool) -> Size:
-    require_rank(indices, 1, 2)
-    if indices.rank == 2 or offsets is None:
-        return indices.shape[0]
-    return offsets.shape[0] - int(include_last_offset)
+def _bags(env: ShapeEnv, indices: Shaped, weight: Shaped, offsets: Any, options: Any) -> Size:
+    require_rank(weight, 2)
+    require_rank(indices, 2 if offsets is None else 1)
+    if (factors := options["per_sample_weights"]) is not None:
+        require_shape(
+            env, "the sizes of the indices and their weights", factors.shape, indices.shape
+        )
+    if offsets is None:
+        require_at_least(env, 1, "the size of a bag", indices.shape[1:])
+        bags = indices.shape[0]
+    else:
+        require_rank(offsets, 1)
+        bags = offsets.shape[0] - int(options["include_last_offset"])
+        require_at_least(env, 1, "the number of offsets", offsets.shape)
+    _require_room(env, indices.shape, weight.shape[0])
+    return bags
 
 
 @rule("embedding_bag")
 def _embedding_bag(
-    env: ShapeEnv,
-    *,
-    input: Shaped,
-    weight: Shaped,
-    offsets: Any,
-    include_last_offset: bool,
-    **_: Any,
+    env: ShapeEnv, *, input: Shaped, weight: Shaped, offsets: Any, **options: Any
 ) -> Shaped:
-    return shaped((_bags(input, offsets, include_last_offset), weight.shape[1]))
+    modes = ("sum", "mean", "max") if options["per_sample_weights"] is None else ("sum",)
+    require_one_of("the mode", options["mode"], *modes)
+    bags = _bags(env, input, weight, offsets, options)
+    if (skipped := options["padding_idx"]) is not None:
+        env.require("lt", skipped, weight.shape[0], "padding_idx is {}, and there are {} rows")
+        env.require("ge", skipped, -weight.shape[0], "padding_idx is {}, below {}")
+    return shaped((bags, weight.shape[1]))
 
 
 def _declare_rowwise(bits: int, name: str, trailer: int) -> None:
@@ -165,7 +255,7 @@ def _declare_rowwise(bits: int, name: str, trailer: int) -> None:
     def rowwise(
         env: ShapeEnv, *, weight: Shaped, indices: Shaped, offsets: Any, **options: Any
     ) -> Shaped:
-        bags = _bags(indices, offsets, options["include_last_offset"])
+        bags = _bags(env, indices, weight, offsets, options)
         return shaped((bags, (weight.shape[1] - trailer) * (8 // bits)))
 
 

@@ -2,10 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from passes.shapes.env import Shaped, ShapeEnv
-from passes.shapes.rules.table import position, positions, replaced, rule, shaped
+from passes.shapes.env import MisfitError, Shaped, ShapeEnv
+from passes.shapes.rules.table import (
+    distinct_positions,
+    position,
+    positions,
+    replaced,
+    require_at_least,
+    require_dims,
+    require_one_of,
+    require_shape,
+    rule,
+    shaped,
+    size_along,
+)
 from passes.shapes.sizes import Size
 
 
@@ -15,28 +28,55 @@ def _without(input: Shaped, dims: Any, keepdim: bool) -> Shaped:
     return shaped(size for at, size in enumerate(input.shape) if at not in dims)
 
 
-@rule(
-    "sum mean prod amax amin logsumexp var std vector_norm linalg_norm "
-    "max_full_reduce min_full_reduce"
-)
-def _reduce(
-    env: ShapeEnv, *, input: Shaped, dim: Any = None, keepdim: bool = False, **_: Any
+def _reduced_dims(input: Shaped, dim: Any) -> Any:
+    return ([] if dim is None else distinct_positions(dim, input.rank)) or range(input.rank)
+
+
+@rule("sum mean prod logsumexp var std")
+def _reduce(env: ShapeEnv, *, input: Shaped, dim: Any, keepdim: bool, **_: Any) -> Shaped:
+    return _without(input, _reduced_dims(input, dim), keepdim)
+
+
+@rule("amax amin max_full_reduce min_full_reduce")
+def _extreme(env: ShapeEnv, *, input: Shaped, dim: Any = None, keepdim: bool = False) -> Shaped:
+    """There is no largest of no elements."""
+    dims = _reduced_dims(input, dim)
+    require_at_least(env, 1, "a reduced size", (size_along(input, at) for at in dims))
+    return _without(input, dims, keepdim)
+
+
+@rule("vector_norm")
+def _vector_norm(
+    env: ShapeEnv, *, input: Shaped, ord: Any, dim: Any, keepdim: bool, **_: Any
 ) -> Shaped:
-    dims = [] if dim is None else positions(dim, input.rank)
-    return _without(input, dims or range(input.rank), keepdim)
+    is_sum = isinstance(ord, int | float) and 0 <= ord < math.inf
+    return (_reduce if is_sum else _extreme)(env, input=input, dim=dim, keepdim=keepdim)
+
+
+@rule("linalg_norm")
+def _norm(env: ShapeEnv, *, input: Shaped, ord: Any, dim: Any, keepdim: bool, **_: Any) -> Shaped:
+    count = input.rank if dim is None else len(positions(dim, input.rank))
+    if ord is not None or dim is not None:
+        require_one_of("the number of dims", count, 1, 2)
+    if ord is None or count == 1:
+        return _vector_norm(
+            env, input=input, ord=2 if ord is None else ord, dim=dim, keepdim=keepdim
+        )
+    return (_reduce if isinstance(ord, str) else _extreme)(
+        env, input=input, dim=dim, keepdim=keepdim
+    )
 
 
 @rule("any all")
 def _logical(env: ShapeEnv, *, input: Shaped, dim: Any, keepdim: bool) -> Shaped:
     """Unlike the others, these reduce nothing when given no dims."""
-    return _without(
-        input, range(input.rank) if dim is None else positions(dim, input.rank), keepdim
-    )
+    dims = range(input.rank) if dim is None else distinct_positions(dim, input.rank)
+    return _without(input, dims, keepdim)
 
 
 @rule("max_dim_reduce min_dim_reduce")
 def _with_indices(env: ShapeEnv, **arguments: Any) -> tuple[Shaped, ...]:
-    return (_reduce(env, **arguments),) * 2
+    return (_extreme(env, **arguments),) * 2
 
 
 @rule("cumsum cumprod softmax log_softmax")
@@ -51,28 +91,42 @@ def _ordered(env: ShapeEnv, **arguments: Any) -> tuple[Shaped, ...]:
 
 
 @rule("topk")
-def _topk(env: ShapeEnv, *, input: Shaped, k: Size, dim: int, **_: Any) -> tuple[Shaped, ...]:
-    if not input.rank:
-        return (shaped(()),) * 2
-    env.require("le", k, input.shape[position(dim, input.rank)], "k is {}, more than the size {}")
-    return (replaced(input.shape, dim, k),) * 2
+def _topk(
+    env: ShapeEnv, *, input: Shaped, k: Size, dim: int, first: bool, **_: Any
+) -> tuple[Shaped, ...]:
+    require_at_least(env, 0, "k", [k])
+    env.require("le", k, size_along(input, dim), "k is {}, more than the size {}")
+    if first:
+        env.equal(k, 1, "k and the number of first places")
+    return (replaced(input.shape, dim, k) if input.rank else shaped(()),) * 2
 
 
 @rule("searchsorted")
-def _searchsorted(env: ShapeEnv, *, input: Any, **_: Any) -> Shaped:
-    return shaped(getattr(input, "shape", ()))
+def _searchsorted(env: ShapeEnv, *, sorted_sequence: Shaped, input: Any, **_: Any) -> Shaped:
+    require_dims(sorted_sequence)
+    shape = getattr(input, "shape", ())
+    if sorted_sequence.rank > 1:
+        require_shape(env, "the leading sizes", shape[:-1], sorted_sequence.shape[:-1])
+    return shaped(shape)
 
 
 @rule("histc")
-def _histc(env: ShapeEnv, *, bins: Size, **_: Any) -> Shaped:
+def _histc(env: ShapeEnv, *, bins: Size, min: Any, max: Any, **_: Any) -> Shaped:
+    require_at_least(env, 1, "the number of bins", [bins])
+    if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
+        raise MisfitError(f"no range goes from {min} to {max}")
     return shaped([bins])
 
 
 @rule("fftn")
 def _fftn(env: ShapeEnv, *, input: Shaped, s: Any, dim: Any, **_: Any) -> Shaped:
     shape = list(input.shape)
+    if dim is None:
+        dim = list(range(-(input.rank if s is None else len(s)), 0))
+    dims = distinct_positions(dim, input.rank)
     if s is not None:
-        dims = positions(list(range(-len(s), 0)) if dim is None else dim, input.rank)
+        env.equal(len(s), len(dims), "the numbers of sizes and dims")
         for at, size in zip(dims, s, strict=True):
-            shape[at] = shape[at] if size == -1 else size
+            shape[at] = shape[at] if env.is_special(size, -1) else size
+    require_at_least(env, 1, "a size", shape)
     return shaped(shape)

@@ -11,16 +11,19 @@ import sympy
 
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from passes.shapes import sizes
-from passes.shapes.env import Condition, Shaped, ShapeEnv, UnknownError
-from passes.shapes.rules.table import rule, shaped
+from passes.shapes.env import Condition, MisfitError, Shaped, ShapeEnv, UnknownError
+from passes.shapes.rules.table import require_at_least, require_representable, rule, shaped
 from passes.shapes.sizes import Shape, Size
 
+_MAX_POWER = 16  # of a size that is followed
 
+
+@dataclass(frozen=True)
 class Ratio:
     """The float `numerator / denominator`, kept so that its floor and ceiling stay exact."""
 
-    def __init__(self, numerator: Size, denominator: Size) -> None:
-        self.numerator, self.denominator = numerator, denominator
+    numerator: Size
+    denominator: Size
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ def _size(env: ShapeEnv, *, input: Shaped) -> Any:
 
 @rule("scalar")
 def _scalar(env: ShapeEnv, *, op: str, operands: Any) -> Any:
+    if op in ("pow", "lshift") and _is_known(operands) and abs(operands[1]) > 2**16:
+        raise UnknownError  # it may take for ever
     if _is_known(operands) or (op == "len" and isinstance(operands[0], tuple | list)):
         return SCALAR_FUNCTIONS[op](*operands)
     if op == "len" and hasattr(operands[0], "length"):
@@ -77,7 +82,7 @@ def _on_sizes(env: ShapeEnv, op: str, a: Size, b: Size = None) -> Any:
     if op in ("eq", "ne", "lt", "le", "gt", "ge"):
         outcome = env.decide(op, a, b)
         return Condition(op, a, b) if outcome is None else outcome
-    if op in ("add", "sub", "mul") or (op == "pow" and type(b) is int and b >= 0):
+    if op in ("add", "sub", "mul") or (op == "pow" and type(b) is int and 0 <= b <= _MAX_POWER):
         return sizes.simplest(SCALAR_FUNCTIONS[op](a, b))
     if op in ("floordiv", "mod"):
         quotient = env.floor_div(a, b)
@@ -124,9 +129,9 @@ def guarded_conditions(env: ShapeEnv, value: Any, expected: Any) -> list[Conditi
 
 
 @rule("full rand randn")
-def _sized(env: ShapeEnv, *, size: Any, **_: Any) -> Shaped:
-    for extent in size:
-        env.require("ge", extent, 0, "a size of {} is negative")
+def _sized(env: ShapeEnv, *, size: Any, dtype: Any, fill_value: Any = None, **_: Any) -> Shaped:
+    require_at_least(env, 0, "a size", size)
+    require_representable(env, fill_value, dtype)
     return shaped(size)
 
 
@@ -142,7 +147,9 @@ def _tensor(env: ShapeEnv, *, data: Any, **_: Any) -> Shaped:
 @rule("arange")
 def _arange(env: ShapeEnv, *, start: Any, end: Any, step: Any, **_: Any) -> Shaped:
     if _is_known((start, end, step)):
-        return shaped([math.ceil((end - start) / step)])
+        if not step or not 0 <= (count := (end - start) / step) < math.inf:
+            raise MisfitError(f"no range goes from {start} to {end} by {step}")
+        return shaped([math.ceil(count)])
     start, end, step = (int(x) if _is_whole(x) else x for x in (start, end, step))
     if not all(map(_is_size, (start, end, step))):
         raise UnknownError
@@ -157,6 +164,7 @@ def _is_whole(value: Any) -> bool:
 
 @rule("linspace")
 def _linspace(env: ShapeEnv, *, steps: Size, **_: Any) -> Shaped:
+    require_at_least(env, 0, "the number of steps", [steps])
     return shaped([steps])
 
 
@@ -166,6 +174,7 @@ def _tril_indices(env: ShapeEnv, *, row: Size, col: Size, offset: Size, **_: Any
         side = env.maximum(side, 0)
         return env.floor_div(side * (side + 1), 2)
 
+    require_at_least(env, 0, "a size", (row, col))
     # The triangle under the diagonal, less its parts above the first row and past the last column.
     count = triangle(row + offset) - triangle(offset)
     return shaped([2, count - triangle(row + offset - col) + triangle(offset - col)])
