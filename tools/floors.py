@@ -23,7 +23,7 @@ import torch
 
 from lowering import lower
 from lowering.backends.cpu import toolchain
-from lowering.backends.cpu.runtime import native
+from lowering.backends.cpu.runtime.blocks import allocate
 from lowering.debug.text import table
 from lowering.kit.weights import Weights
 from lowering.loops.schedule import Launch
@@ -33,9 +33,10 @@ from tools.race import WORKLOADS
 
 def limits(threads: int) -> tuple[float, float]:
     """(multiply-adds, bytes) a second."""
-    library = toolchain.toolchain().library(Path(__file__).with_name("limits.c").read_text())
+    source = Path(__file__).with_name("limits.c").read_text()
+    library = toolchain.toolchain().library(source, "")
     floats, products = 2**26, 2**32
-    memory = native.allocate(4 * floats * threads).zero_().view(threads, -1)
+    memory = allocate(4 * floats * threads).zero_().view(threads, -1)
 
     def rate(work: Callable[[int], object], count: int) -> float:
         times = []
@@ -65,8 +66,11 @@ def work_of(step: Any) -> tuple[str, int, int]:
         return f"{job['queries']}x{job['keys']}", scores * (job["depth"] + job["value_depth"]), 0
     if "x" not in job:
         return "", 0, 0
-    _, places, kernel, stride, *_ = zip(*(job[axis] for axis in "zyx"), strict=True)
-    count = job["batch"] * math.prod(places) * math.prod(kernel)
+    cells, places, kernel, stride = (
+        [job[axis][field] for axis in "zyx"] for field in ("size", "out_size", "kernel", "stride")
+    )
+    rows = math.prod(cells if step.kernel.name == "transposed" else places)
+    count = job["batch"] * rows * math.prod(kernel)
     if tile := job.get("tile"):
         count = job["batch"] * math.prod(-(-n // tile) for n in places[1:]) * (tile + 2) ** 2
     channels = f"{job['groups'] * job['channels']}>{job['groups'] * job['out_channels']}"

@@ -1,5 +1,8 @@
 // The limits of one core, for tools/floors.py: multiply-adds, and reads from memory.
+#include "program.h"
 #include "vec.h"
+
+const acc_program program;  // every library has one
 
 #define CHAINS 12  // enough to hide the latency of each
 #define STREAMS 4

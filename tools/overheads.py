@@ -9,6 +9,7 @@ import tempfile
 import time
 import timeit
 import warnings
+from pathlib import Path
 
 import torch
 
@@ -35,7 +36,7 @@ def builds() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ACC_CACHE_DIR"] = cache
         start = time.perf_counter()
-        toolchain.toolchain().library()
+        toolchain.kernel_objects(toolchain.toolchain(), Path(cache))
         print(f"the kernel library: {time.perf_counter() - start:.1f} s")
         for workload in ("resnet50", "bert-s128"):
             times = []

@@ -56,7 +56,6 @@ def convolutions():
     yield then(nn.Conv2d(18, 21, 3, padding=1, groups=3), nn.Hardswish()), image(1, 18, 7, 5)
     yield nn.Conv1d(5, 6, 4, 3, 2), torch.randn(3, 5, 41)
     yield nn.Conv3d(19, 7, 3, (1, 2, 1), 1), image(2, 19, 4, 5, 3)
-    yield nn.ConvTranspose2d(6, 10, 3, 2, 1, 1, groups=2), image(2, 6, 5, 7)
     for channels, out, side in ((32, 80, 27), (64, 48, 9), (128, 128, 6)):  # Winograd, both tiles
         yield (
             then(nn.Conv2d(channels, out, 3, padding=1), nn.Mish()),
@@ -64,6 +63,13 @@ def convolutions():
         )
     yield Residual(nn.Conv2d(48, 48, 3, padding=1)), image(3, 48, 21, 18)
     yield nn.Conv2d(48, 32, 3, bias=False), image(1, 48, 20, 23)
+
+
+def transposed_convolutions():
+    yield nn.ConvTranspose2d(6, 10, 3, 2, 1, 1, groups=2), image(2, 6, 5, 7)
+    yield then(nn.ConvTranspose2d(5, 128, 2, 2), nn.ReLU()), image(1, 5, 23, 19)
+    yield nn.ConvTranspose1d(3, 21, 5, 3, 9, 1, dilation=2, bias=False), torch.randn(2, 3, 300)
+    yield nn.ConvTranspose3d(19, 19, (2, 3, 1), (3, 1, 2), groups=19), image(2, 19, 3, 2, 4)
 
 
 def depthwise_convolutions():
@@ -117,7 +123,8 @@ class OddLayers(nn.Module):
 
     def __init__(self):
         super().__init__()
-        families = (linear_layers, convolutions, depthwise_convolutions, sequences, loops)
+        families = (linear_layers, convolutions, transposed_convolutions)
+        families += (depthwise_convolutions, sequences, loops)
         cases = [case for family in families for case in family()]
         self.functions = [function for function, *_ in cases]
         self.layers = nn.ModuleList(f for f in self.functions if isinstance(f, nn.Module))

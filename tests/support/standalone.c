@@ -1,30 +1,46 @@
 // Runs a generated program with no Python, so that it can run under sanitizers and emulators.
 //
-// Every weight, tensor and scratch area is an allocation of its own, of its exact size. Standard
-// input has a count of weights and of tensors, then each one's length and bytes. The tensors are
-// written to standard output afterwards.
+// Standard input is a series of blocks, each after its length: the number of threads, the sizes,
+// and then the weights and the tensors. The tensors are written to standard output afterwards. Each
+// is an allocation of its own, of its exact size. If APART is defined, so is each slot of the arena
+// and each kernel's scratch. standalone.py defines WEIGHTS, OPENMP and CALL.
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "program.c"
 
-#define THREADS 3
-
-char *slots[4096];
-static float *_Atomic own_scratch;
+static int64_t threads;
 static _Thread_local int thread_index;
 
-void checked_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t offset) {
-  if (!walk->team) return;
+#ifdef APART
+static float *_Atomic own_scratch;
+
+void step_apart(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t offset) {
+  if (!walk->launch) return;
   if (walk->team->index == 0) {
     free(own_scratch);
-    own_scratch = malloc(kernel->scratch ? kernel->scratch(job, THREADS) * sizeof(float) : 0);
+    own_scratch = malloc(kernel->scratch ? kernel->scratch(job, threads) * sizeof(float) : 0);
   }
   acc_wait(walk->team);
   kernel->run(walk->team, job, own_scratch);
   acc_wait(walk->team);
 }
+
+static char *arena_for(const acc_call *call) {
+  char *checks = malloc(program.checks);
+  int64_t bytes[program.slots + 1];
+  program.measure(call->sizes, bytes, &(int){0});
+  for (int slot = 0; slot < program.slots; slot++) {
+    call->offsets[slot] = (intptr_t)malloc(bytes[slot]) - (intptr_t)checks;
+  }
+  return checks;
+}
+#else
+static char *arena_for(const acc_call *call) {
+  return aligned_alloc(64, acc_round_up(acc_plan(call), 64));
+}
+#endif
 
 typedef struct {
   void (*body)(void *);
@@ -40,41 +56,39 @@ static void *start(void *data) {
 }
 
 static void parallel(void (*body)(void *), void *data, unsigned count, unsigned flags) {
-  pthread_t threads[THREADS];
-  member members[THREADS];
-  for (int i = 0; i < THREADS; i++) {
+  pthread_t handles[count];
+  member members[count];
+  for (int i = 0; i < count; i++) {
     members[i] = (member){body, data, i};
-    pthread_create(&threads[i], NULL, start, &members[i]);
+    if (pthread_create(&handles[i], NULL, start, &members[i])) abort();
   }
-  for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+  for (int i = 0; i < count; i++) pthread_join(handles[i], NULL);
 }
 
 static int index_of_thread(void) { return thread_index; }
-static int count_of_threads(void) { return THREADS; }
+static int count_of_threads(void) { return threads; }
 
-static int64_t read_number(void) {
-  int64_t number;
-  if (fread(&number, sizeof number, 1, stdin) != 1) abort();
-  return number;
-}
-
-static char *read_bytes(int64_t *length) {
-  char *bytes = malloc(*length = read_number());
+static void *read_block(int64_t *length) {
+  if (fread(length, sizeof *length, 1, stdin) != 1) abort();
+  char *bytes = malloc(*length);
   if (fread(bytes, 1, *length, stdin) != *length) abort();
   return bytes;
 }
 
 int main(void) {
-  static char *weights[4096], checks[4096];
-  static int64_t lengths[4096], offsets[4096];
-  const int64_t weight_count = read_number(), tensor_count = read_number();
-  acc_call *call = malloc(sizeof *call + tensor_count * sizeof(char *));
-  const acc_openmp openmp = {parallel, index_of_thread, count_of_threads};
-  *call = (acc_call){&openmp, THREADS, .offsets = offsets, .weights = weights, .arena = checks};
-  for (int i = 0; i < weight_count; i++) weights[i] = read_bytes(&lengths[i]);
-  for (int i = 0; i < tensor_count; i++) call->tensors[i] = read_bytes(&lengths[i]);
-  acc_plan(&program, call);
-  const int64_t status = acc_run(&program, call);
-  for (int i = 0; i < tensor_count; i++) fwrite(call->tensors[i], 1, lengths[i], stdout);
+  char *weights[WEIGHTS + 1], *memory[1 + program.tensors];
+  int64_t unused, lengths[1 + program.tensors], offsets[program.slots + 1];
+  threads = *(int64_t *)read_block(&unused);
+  const int64_t *sizes = read_block(&unused);
+  for (int i = 0; i < WEIGHTS; i++) weights[i] = read_block(&unused);
+  for (int i = 1; i <= program.tensors; i++) memory[i] = read_block(&lengths[i]);
+
+  const acc_openmp openmp = OPENMP;
+  const acc_call call = CALL;
+  memory[0] = arena_for(&call);
+  int status = 0;
+  do status = acc_run(&call, memory, -status);
+  while (status < 0);
+  for (int i = 1; i <= program.tensors; i++) fwrite(memory[i], 1, lengths[i], stdout);
   return status;
 }

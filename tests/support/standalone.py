@@ -5,33 +5,41 @@ import re
 import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
 from pathlib import Path
 
 import torch
 
 from lowering.backends.cpu import toolchain
+from lowering.backends.cpu.headers import KERNELS, STRUCTS
 from lowering.backends.cpu.runtime import native
 from lowering.runtime.module import parts_of
 
 MAIN = Path(__file__).with_suffix(".c")
+# In terms of the names in standalone.c. So little patience makes it pause and go on all the time.
+_OPENMP = {"parallel": "parallel", "thread_index": "index_of_thread"}
+_OPENMP |= {"thread_count": "count_of_threads"}
+_CALL = {name: name for name in ("threads", "sizes", "offsets", "weights")}
+_CALL |= {"openmp": "&openmp", "seconds": "NULL", "patience": "20"}
 
 
-def build(lowered, folder, command):
-    """`command` is the compiler and its options."""
-    sources = parts_of(lowered)[1].stitched.builders[0].sources
-    steps = "#include <stdlib.h>\nextern char *slots[];\n" + sources.steps
-    steps = steps.replace("(call->arena + call->offsets[slot])", "slots[slot]")
-    steps = steps.replace("top = acc_max(top, END(slot))", "slots[slot] = malloc(bytes[slot])")
-    (folder / "steps.c").write_text(steps)
-    (folder / "loops.c").write_text(sources.loops)
-    kernels = [file for file in toolchain.KERNELS.glob("*.c") if file.name != "program.c"]
-    options = dict.fromkeys([MAIN, *kernels], ())
+def build(lowered, folder, command, *, apart=True, kernels=KERNELS):
+    """`command` is the compiler and its options. Unless its buffers are `apart`, the program has
+    the arena and the barriers that it has in a library."""
+    builder = parts_of(lowered)[1].stitched.builders[0]
+    (folder / "steps.c").write_text(builder.sources.steps)
+    (folder / "loops.c").write_text(builder.sources.loops)
+    options = {file: () for file in kernels.glob("*.c") if file.name != "program.c"}
     options[folder / "loops.c"] = toolchain.LOOP_FLAGS
-    options[folder / "steps.c"] = (*toolchain.STEP_FLAGS, "-Dacc_step=checked_step")
+    options[folder / "steps.c"] = (*toolchain.STEP_FLAGS, *["-Dacc_step=step_apart"] * apart)
+    options[MAIN] = (
+        f"-DWEIGHTS={len(builder._weights)}",
+        f"-DOPENMP={STRUCTS['acc_openmp'].initializer(_OPENMP)}",
+        f"-DCALL={STRUCTS['acc_call'].initializer(_CALL)}",
+        *["-DAPART"] * apart,
+    )
 
     def compiled(file):
-        flags = [*toolchain.FLAGS, *command[1:], *options[file], f"-I{toolchain.KERNELS}"]
+        flags = [*toolchain.FLAGS, *command[1:], *options[file], f"-I{kernels}"]
         subprocess.run(
             [command[0], *flags, "-c", file, "-o", folder / f"{file.stem}.o"], check=True
         )
@@ -43,36 +51,32 @@ def build(lowered, folder, command):
     return folder / "program"
 
 
-def _bytes_of(tensor, order):
-    return tensor.permute(order).contiguous().numpy().tobytes()
+def _bytes_of(tensor, port):
+    return tensor.permute(port.order).contiguous().numpy().tobytes()
 
 
-def run_with(monkeypatch, *command):
+def run_with(monkeypatch, *command, threads=3):
     """From now on, each call of a native program runs this command."""
 
     def call(program, *inputs):
-        ports = program._interface.inputs, program._interface.outputs
-        outputs = [
-            torch.empty_permuted(p.shape, p.order, dtype=p.dtype).fill_(77) for p in ports[1]
-        ]
-        weights = [weight.numpy().tobytes() for weight in program._weights]
-        tensors = [
-            _bytes_of(x, p.order) for x, p in zip([*inputs, *outputs], chain(*ports), strict=True)
-        ]
-        given = struct.pack("qq", len(weights), len(tensors))
-        given += b"".join(struct.pack("q", len(data)) + data for data in weights + tensors)
-        env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
+        built = program.executable
+        values = [binding.read(inputs) for binding in built.symbols.values()]
+        outputs = [native.real_empty(*x).fill_(77) for x in program.plan((1, *values)).outputs]
+        tensors = list(map(_bytes_of, [*inputs, *outputs], [*built.inputs, *built.outputs]))
+        blocks = [struct.pack("q", threads), struct.pack(f"{len(values)}q", *values)]
+        blocks += [*(weight.numpy().tobytes() for weight in program.weights), *tensors]
+        given = b"".join(struct.pack("q", len(block)) + block for block in blocks)
+        env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1"}
         done = subprocess.run(command, input=given, capture_output=True, env=env)
         assert done.returncode == 0, re.sub(
             rb"Shadow bytes.*", b"", done.stderr, flags=re.S
         ).decode()
         at = sum(map(len, tensors[: len(inputs)]))
         assert done.stdout[:at] == b"".join(tensors[: len(inputs)]), "an input was changed"
-        for output, port in zip(outputs, ports[1], strict=True):
-            flat = torch.frombuffer(
-                bytearray(done.stdout[at : at + output.nbytes]), dtype=port.dtype
-            )
-            output.permute(port.order).view(-1).copy_(flat)
+        for output, port in zip(outputs, built.outputs, strict=True):
+            if written := bytearray(done.stdout[at : at + output.nbytes]):
+                flat = torch.frombuffer(written, dtype=port.dtype)
+                output.permute(port.order).view(-1).copy_(flat)
             at += output.nbytes
         return outputs
 

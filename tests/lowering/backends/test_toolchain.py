@@ -1,7 +1,6 @@
 """The C compiler and the cache, when things go wrong."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import torch
 
 from acc.errors import BuildError, UsageError
 from lowering import assert_agrees, lower
-from lowering.backends.cpu import toolchain
+from lowering.backends.cpu import disk_cache, toolchain
 
 X = torch.randn(3, 5)
 PROGRAM = """
@@ -27,8 +26,10 @@ def cache(tmp_path, monkeypatch):
     """An empty cache but for the kernels, in a folder with an awkward name."""
     folder = tmp_path / "my cache; $(x)"
     folder.mkdir()
-    for file in toolchain.toolchain().kernel_objects():
-        shutil.copy(file, folder)
+    for name, content in toolchain.kernel_objects(
+        toolchain.toolchain(), disk_cache.folder()
+    ).items():
+        (folder / name).write_bytes(content)
     monkeypatch.setenv("ACC_CACHE_DIR", str(folder))
     return folder
 

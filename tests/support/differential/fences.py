@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 
 from lowering.backends.cpu.converters import cpu_builder
-from lowering.backends.cpu.runtime import native
+from lowering.backends.cpu.runtime import arenas, native
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -34,14 +34,14 @@ class _Fences:
         start = _GUARD + (room - length) * (self._chance.random() < 0.7)
         return torch.frombuffer(pages, dtype=torch.uint8, offset=start, count=length).fill_(0xFF)
 
-    def empty_strided(self, shape, strides, *, dtype, device=None):
+    def empty_strided(self, shape, strides, dtype):
         last = sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         storage = self.block(0 if 0 in shape else (last + 1) * dtype.itemsize).untyped_storage()
         return torch.empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
     def copy(self, tensor):
         strides = torch.empty_like(tensor).stride()
-        return self.empty_strided(tensor.shape, strides, dtype=tensor.dtype).copy_(tensor)
+        return self.empty_strided(tensor.shape, strides, tensor.dtype).copy_(tensor)
 
 
 @contextlib.contextmanager
@@ -56,10 +56,10 @@ def fenced(seed):
         program = load(builder, weights)
 
         def run(*inputs):
-            program._idle_arenas.clear()  # a larger one would hide a write past the end
             with (
-                mock.patch.object(torch, "empty_strided", fences.empty_strided),
-                mock.patch.object(native, "allocate", fences.block),
+                mock.patch.object(native, "real_empty", fences.empty_strided),
+                mock.patch.object(arenas, "allocate", fences.block),
+                mock.patch.object(arenas, "_idle", []),  # a larger one would hide a stray write
             ):
                 return program(*map(fences.copy, inputs))
 

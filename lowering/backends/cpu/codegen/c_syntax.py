@@ -1,25 +1,17 @@
-"""Numbers, sizes and types as C spells them."""
+"""Numbers and sizes as C spells them."""
 
 from __future__ import annotations
 
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from passes.shapes import sizes
 from passes.shapes.sizes import Size
-
-TYPES = {
-    torch.float32: "float",
-    torch.int64: "int64_t",
-    torch.int32: "int32_t",
-    torch.bool: "uint8_t",
-}
 
 
 def number(value: float) -> str:
@@ -41,9 +33,18 @@ class Sizes:
         self._symbols = {symbol: f"sizes[{index}]" for index, symbol in enumerate(symbols)}
 
     def __call__(self, size: Size) -> str:
+        return self._text(size, {"add": "({} + {})", "mul": "({} * {})"})
+
+    def checked(self, size: Size) -> str:
+        """The same, but it sets `*overflow` if it cannot be computed."""
+        if sizes.is_static(size) and size >= 2**63:
+            return "(*overflow = 1)"
+        forms = {name: f"acc_checked_{name}({{}}, {{}}, overflow)" for name in ("add", "mul")}
+        return self._text(size, forms)
+
+    def _text(self, size: Size, forms: Mapping[str, str]) -> str:
         def apply(name: str, a: str, b: str) -> str:
-            sign = {"add": "+", "mul": "*"}.get(name)
-            return f"({a} {sign} {b})" if sign else f"acc_{name}({a}, {b})"
+            return forms.get(name, f"acc_{name}({{}}, {{}})").format(a, b)
 
         return str(sizes.fold(size, lambda x: self._symbols.get(x) or number(x), apply))
 

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 import torch
 
 from lowering.backends.cpu.codegen import c_syntax, primitives
-from lowering.backends.cpu.codegen.c_syntax import TYPES
-from lowering.backends.cpu.codegen.primitives import VECTOR_TYPES
+from lowering.backends.cpu.formats import FORMATS
 from lowering.loops import expr
 from lowering.loops.arrays import Buffer
 from lowering.loops.expr import Expr
@@ -81,7 +80,7 @@ class Nest:
 
         top = _Scope()
         top.lines = [
-            f"{TYPES[buffer.dtype]} *const p{n} = buffers[{n}];"
+            f"{FORMATS[buffer.dtype].scalar} *const p{n} = buffers[{n}];"
             for n, buffer in enumerate(self.buffers)
         ]
         vector = self._vector_variable(loop)
@@ -99,6 +98,10 @@ class Nest:
         if is_epilogue:  # a block may be empty along a dim that has no loop
             top.lines.append("if (rows.begin >= rows.end || columns.begin >= columns.end) return;")
         over = [var for var in loop.variables if var.op == "var"]
+        # What is hoisted out of an empty loop may read an empty tensor.
+        dynamic = dict.fromkeys(var.extent for var in over if not sizes.is_static(var.extent))
+        if dynamic and not is_epilogue:
+            top.lines.append(f"if ({' || '.join(f'{size(n)} <= 0' for n in dynamic)}) return;")
         scope = top
         for var in over:
             scope = self._open(scope, var, var is vector, ranges.get(var), is_epilogue)
@@ -140,8 +143,7 @@ class Nest:
     ) -> _Scope:
         for scan, name in self._scans.items():
             if scan.args[1] is var:
-                kind = "double" if scan.dtype.is_floating_point else TYPES[scan.dtype]
-                outer.lines.append(f"{kind} {name} = {self._identity(scan)};")
+                outer.lines.append(f"{FORMATS[scan.dtype].total} {name} = {self._identity(scan)};")
         i = f"i{next(self._numbers)}"
         begin, end = (f"{span}.begin", f"{span}.end") if span else ("0", self._size(var.extent))
         head = f"for (int64_t {i} = {begin}; {i} < {end}; {i}{' += LANES' if is_vector else '++'})"
@@ -172,8 +174,7 @@ class Nest:
 
     def _vector(self, part: Expr, scope: _Scope) -> str:
         name = self._value(part, scope)
-        splat = "mask_splat" if part.dtype == torch.bool else "vec_splat"
-        return name if scope.is_vector(part) else f"{splat}({name})"
+        return name if scope.is_vector(part) else f"{FORMATS[part.dtype].splat}({name})"
 
     def _value(self, root: Expr, scope: _Scope) -> str:
         """The name of a scalar or a vector. For an index along the lanes, it is the first one's."""
@@ -189,8 +190,10 @@ class Nest:
 
     def _define(self, part: Expr, home: _Scope) -> str:
         if part.op == "const":
-            is_size = part.dtype == expr.INDEX
-            return self._size(part.value) if is_size else c_syntax.number(part.value)
+            if part.dtype != expr.INDEX:
+                return c_syntax.number(part.value)
+            # C would compute with two small literals in 32 bits.
+            return "(int64_t)" * sizes.is_static(part.value) + self._size(part.value)
         name = f"v{next(self._numbers)}"
         if self._is_by_lane(part, home):
             return self._by_lane(part, home, name)
@@ -201,7 +204,7 @@ class Nest:
             text = self._vector_text(part, home)
         else:
             text = self._scalar_text(part, [self._value(arg, home) for arg in part.args])
-        kind = (VECTOR_TYPES if is_vector else TYPES)[part.dtype]
+        kind = FORMATS[part.dtype].vector if is_vector else FORMATS[part.dtype].scalar
         home.lines.append(f"const {kind} {name} = {text};")
         return name
 
@@ -264,8 +267,14 @@ class Nest:
         start = self._identity(part)
         if not (across or home.is_vector(part)):
             joined = primitives.on_scalars(op, part.dtype).format(total, self._value(body, scope))
-            declaration = f"{'double' if is_long else TYPES[part.dtype]} {total} = {start};"
-            update, result = f"{total} = {joined};", total
+            kind = FORMATS[part.dtype].total if is_long else FORMATS[part.dtype].scalar
+            declaration, update, result = (
+                f"{kind} {total} = {start};",
+                f"{total} = {joined};",
+                total,
+            )
+            if is_float and any(map(self._is_long, over)):  # the others are unrolled
+                update += f" KEEP_SCALAR({total});"
         else:
             term = self._vector(body, scope)
             if across and scope.lanes and scope.lanes.count:

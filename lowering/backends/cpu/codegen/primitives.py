@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from lowering.backends.cpu.codegen.c_syntax import TYPES
+from lowering.backends.cpu.formats import FORMATS
 from lowering.loops import expr
 from lowering.loops.expr import Expr
 
@@ -50,7 +50,6 @@ _VECTOR_CASTS = {
     (torch.bool, torch.float32): "vec_where({0}, vec_splat(1), vec_splat(0))",
     (torch.float32, torch.bool): "vec_ne({0}, vec_splat(0))",
 }
-VECTOR_TYPES = {torch.float32: "vec", torch.bool: "vec_mask"}
 
 
 def on_scalars(op: str, dtype: torch.dtype) -> str:
@@ -64,7 +63,7 @@ def on_vectors(op: str, dtype: torch.dtype) -> str | None:
 
 def scalar_form(part: Expr) -> str:
     if part.op == "cast":
-        return "{0} != 0" if part.dtype == torch.bool else f"({TYPES[part.dtype]}){{0}}"
+        return "{0} != 0" if part.dtype == torch.bool else f"({FORMATS[part.dtype].scalar}){{0}}"
     return on_scalars(part.op, part.args[-1].dtype)
 
 

@@ -1,25 +1,13 @@
-"""Choosing how to compute a layer, from its shape and the width of the vectors."""
+"""Choosing how to compute a layer, from its shape."""
 
 from __future__ import annotations
 
 import math
 import os
-from dataclasses import dataclass
 
 # Estimates, in multiply-adds at the peak.
 _WEIGHT_READ = 14  # reading one weight from main memory: 8 on one Zen 4 core, 22 on two of Zen 5
 _TRANSFORM = 24  # transforming one channel of one point of a tile, on the way in or out
-
-
-@dataclass(frozen=True)
-class Vectors:
-    lanes: int
-    in_a_panel: int  # at most
-
-    def panel_for(self, channels: int) -> int:
-        """The width that covers the channels in the fewest panels, with the least padding."""
-        vectors = -(-channels // self.lanes)
-        return -(-vectors // -(-vectors // self.in_a_panel)) * self.lanes
 
 
 def winograd_tile(

@@ -2,46 +2,86 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import fx
+
 from lowering import Backend, Partition, Weights, dtype_in
 from lowering.backends.cpu import toolchain
-from lowering.backends.cpu.codegen import c_syntax
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
-from lowering.backends.cpu.converters import costs, packing
-from lowering.backends.cpu.runtime.native import Interface, NativeProgram
+from lowering.backends.cpu.converters import packing
+from lowering.backends.cpu.formats import FORMATS
+from lowering.backends.cpu.headers import JOBS
+from lowering.backends.cpu.runtime.executable import Executable
+from lowering.backends.cpu.runtime.native import NativeProgram, Repeats
 from lowering.backends.cpu.runtime.stored import stored_weights
+from lowering.build.stitch import convert
 from lowering.kit.backend import Program
 from lowering.loops import views
 from lowering.loops.arrays import Array, Operand, Strided
-from lowering.loops.loop_builder import LoopBuilder, are_weights
+from lowering.loops.loop_builder import LoopBuilder, Port, are_weights
 from lowering.loops.nest import Loop
 from lowering.loops.ops import add_converters
 from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
 from passes.shapes import sizes
-from passes.shapes.sizes import Shape
+from passes.shapes.sizes import Shape, Size
 
-NO_AXIS = (1, 1, 1, 1, 0, 1)  # an `acc_axis` along which there is one cell
 NO_CLAMP = (-math.inf, math.inf)
 
 
-@functools.cache
-def _vectors(tools: toolchain.Toolchain) -> costs.Vectors:
-    library = tools.library()
-    return costs.Vectors(library.acc_lanes(), library.acc_panel_vectors())
+def axis(
+    size: Size,
+    out_size: Size,
+    kernel: int = 1,
+    stride: int = 1,
+    padding: int = 0,
+    dilation: int = 1,
+) -> dict[str, Size]:
+    """An `acc_axis`."""
+    window = {"kernel": kernel, "stride": stride, "padding": padding, "dilation": dilation}
+    return {"size": size, "out_size": out_size, **window}
+
+
+NO_AXIS = axis(1, 1)
 
 
 class CpuBuilder(LoopBuilder):
-    def __init__(self, partition: Partition) -> None:
+    """With `repeats`, the program takes each input with size 1 along those of its dims."""
+
+    def __init__(
+        self, partition: Partition, tools: toolchain.Toolchain | None = None, repeats: Repeats = ()
+    ) -> None:
         super().__init__(partition)
-        self._tools = toolchain.toolchain()
-        self.vectors = _vectors(self._tools)
+        self._tools, self._repeats = tools or toolchain.toolchain(), repeats
+        self.vectors = self._tools.vectors
+
+    def input(self, node: fx.Node) -> Array:
+        given, number = super().input(node), len(self._given) - 1
+        if not (dims := self._repeats and self._repeats[number]):
+            return given
+        whole, port = given.shape, self.inputs[number]
+        given.shape = tuple(1 if dim in dims else size for dim, size in enumerate(whole))
+        self.inputs[number] = Port(given.shape, port.dtype, port.order)
+        return views.broadcast(given, whole)
+
+    def launch(self, kernel: str, job: Mapping[str, Any], **results: Shape) -> list[Array]:
+        """Run a kernel of kernels.h. Between them, `job` and `results` name each field of its job
+        but the epilogue. An absent operand is None."""
+        operands = {name: x for name, x in job.items() if isinstance(x, Array | Operand)}
+        fields = {name: x for name, x in job.items() if name not in operands}
+        return self.call(
+            Kernel(kernel, fields, tuple(results)),
+            operands,
+            *results.values(),
+            takes_epilogue="epilogue" in JOBS[kernel].types,
+        )
 
     def matmul(self, left: Array, right: Array) -> Array:
         *batch, rows, depth = left.shape
@@ -55,7 +95,7 @@ class CpuBuilder(LoopBuilder):
             for name, x in (("left", left), ("right", right))
         }
         shape = (outer * inner * rows, columns)
-        (product,) = self.call(Kernel("matmul", fields), operands, shape, takes_epilogue=True)
+        (product,) = self.launch("matmul", fields | operands, output=shape)
         return views.reshaped(product, (*batch, rows, columns))
 
     def linear(
@@ -66,7 +106,7 @@ class CpuBuilder(LoopBuilder):
         rows, panel = sizes.product(input.shape[:-1]), self.vectors.panel_for(out_features)
         packed = packing.direct(self, weight, 1, panel, is_transposed=is_transposed)
         fields = {"batch": 1, "groups": 1, "channels": features, "out_channels": out_features}
-        fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": (rows, rows, 1, 1, 0, 1), "panel": panel}
+        fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": axis(rows, rows), "panel": panel, "tile": None}
         image = views.reshaped(input, (1, 1, 1, rows, features))
         return self.layer(
             "linear", fields, image, packed, (*input.shape[:-1], out_features), **epilogue
@@ -91,35 +131,53 @@ class CpuBuilder(LoopBuilder):
             "bias": bias,
             "residual": residual and views.as_matrix(residual),
         }
-        job = Kernel(kernel, fields | {"low": float(clamp[0]), "high": float(clamp[1])}, "layer")
-        matrix = (sizes.product(shape[:-1]), shape[-1])
-        return views.reshaped(self.call(job, operands, matrix, takes_epilogue=True)[0], shape)
+        job = fields | operands | {"low": clamp[0], "high": clamp[1]}
+        (matrix,) = self.launch(kernel, job, output=(sizes.product(shape[:-1]), shape[-1]))
+        return views.reshaped(matrix, shape)
 
     def compile(self, schedule: Schedule) -> None:
-        symbols, lanes = list(self.partition.symbols), self.vectors.lanes
-        emitter = Emitter(symbols, self.sample, lanes, len(self.inputs), len(self.faults))
+        emitter = Emitter(
+            list(self.partition.symbols),
+            self.sample,
+            self.vectors.lanes,
+            inputs=len(self.inputs),
+            outputs=len(self.outputs),
+            checks=len(self.faults),
+        )
         self.sources = sources = emitter.sources(schedule.steps)
         if folder := os.environ.get("ACC_DUMP"):
             for kind, text in (("loops", sources.loops), ("steps", sources.steps)):
                 Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
-        self._library = self._tools.library(sources.loops, sources.steps)
         self.steps, self._weights = schedule.steps, schedule.weights
-        steps = [
-            ("loop" if isinstance(s, Loop) else s.kernel.name, s.nodes) for s in schedule.steps
-        ]
-        self._interface = Interface(
-            self.partition.symbols, self.inputs, self.outputs, self.faults, steps, sources.offsets
+        self._executable = Executable(
+            self._tools.library(sources.loops, sources.steps),
+            self.partition.symbols,
+            self.inputs,
+            self.outputs,
+            self.faults,
+            [("loop" if isinstance(s, Loop) else s.kernel.name, s.nodes) for s in self.steps],
+            sources.slots,
+            sum(sizes.product(weight.shape) * weight.dtype.itemsize for weight in self._weights),
         )
 
     def load(self, weights: Weights) -> Program:
-        return NativeProgram(self._library, self._interface, stored_weights(self._weights, weights))
+        stored = stored_weights(self._weights, weights)
+        return NativeProgram(self._executable, stored, self._for_expanded_inputs)
+
+    def _for_expanded_inputs(self, repeats: Repeats) -> Executable:
+        variant = copy.copy(backend)
+        variant.builder = functools.partial(CpuBuilder, tools=self._tools, repeats=repeats)
+        other = convert(self.partition, variant)
+        assert isinstance(other, CpuBuilder)
+        assert [w.source for w in other._weights] == [w.source for w in self._weights]
+        return other._executable
 
 
 backend = Backend(
     "cpu",
     CpuBuilder,
     sizes="symbolic",
-    requires=[dtype_in(*c_syntax.TYPES), is_strided],
+    requires=[dtype_in(*FORMATS), is_strided],
     check_available=lambda: str(toolchain.toolchain()),
 )
 add_converters(backend)

@@ -9,14 +9,21 @@ from typing import Any
 from acc import acc_ops as ops
 from lowering import is_weight
 from lowering.backends.cpu.converters import costs, packing
-from lowering.backends.cpu.converters.cpu_builder import NO_AXIS, NO_CLAMP, CpuBuilder, backend
+from lowering.backends.cpu.converters.cpu_builder import (
+    NO_AXIS,
+    NO_CLAMP,
+    CpuBuilder,
+    axis,
+    backend,
+)
 from lowering.loops import views
-from lowering.loops.arrays import Array
+from lowering.loops.arrays import Array, Operand, Strided
 from lowering.loops.loop_builder import are_weights, is_empty
 from lowering.loops.ops import labelled, products
-from lowering.loops.ops.movement import Axis, overlapped
 from lowering.loops.ops.pointwise import activated
 from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_empty
+from passes.shapes import sizes
+from passes.shapes.sizes import Size
 
 _IS_A_CONVOLUTION = [is_floating, is_weight("weight"), is_never_empty("weight"), has_fixed_window]
 
@@ -49,6 +56,11 @@ def _batched(array: Array, weight: Array) -> Array:
     return views.moved(views.reshaped(array, (1, *array.shape)[-weight.rank :]), 1, -1)
 
 
+def _axes(*each: Sequence[Size]) -> dict[str, Any]:
+    """The z, y and x of a job, from a sequence for each argument of `axis`."""
+    return dict(zip("zyx", [NO_AXIS, NO_AXIS, *map(axis, *each)][-3:], strict=True))
+
+
 @backend.converter(
     ops.conv1d,
     ops.conv2d,
@@ -79,10 +91,9 @@ def _convolution(
         )
     batch, *cells, all_channels = image.shape
     places = b.result.shape[-len(kernel) :]
-    axes = zip(cells, places, kernel, window["stride"], padding, window["dilation"], strict=True)
-    fields: dict[str, Any] = dict(zip("zyx", [NO_AXIS, NO_AXIS, *axes][-3:], strict=True))
+    fields = _axes(cells, places, kernel, window["stride"], padding, window["dilation"])
     fields |= {"batch": batch, "groups": groups, "channels": channels}
-    fields |= {"out_channels": out_channels // groups}
+    fields |= {"out_channels": out_channels // groups, "panel": None, "tile": None}
     name, packed = _algorithm(b, weight, fields)
     late_residual = residual if name == "depthwise" else None  # it joins the epilogue
     clamp, rest = (NO_CLAMP, activation) if late_residual else _split(activation)
@@ -107,12 +118,10 @@ def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, 
     if is_flat and groups > 1 and channels == out_channels and lanes // 2 % channels == 0:
         return "depthwise", packing.depthwise(b, weight, lanes)
     panel = job["panel"] = b.vectors.panel_for(out_channels)
-    (_, height, *y), (_, width, *x) = job["y"], job["x"]
-    is_3x3 = is_flat and all(
-        (k, stride, dilation) == (3, 1, 1) for k, stride, _, dilation in (y, x)
-    )
+    y, x = job["y"], job["x"]
+    is_3x3 = is_flat and all((a["kernel"], a["stride"], a["dilation"]) == (3, 1, 1) for a in (y, x))
     if is_3x3 and groups == 1 and channels % lanes == out_channels % lanes == 0:
-        images, height, width = map(b.sample, (job["batch"], height, width))
+        images, height, width = map(b.sample, (job["batch"], y["out_size"], x["out_size"]))
         if tile := costs.winograd_tile(images, height, width, channels, out_channels):
             job["tile"] = tile
             return "winograd", packing.winograd(b, weight, tile, panel)
@@ -129,25 +138,18 @@ def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, 
 def _transposed(
     b: CpuBuilder, *, input: Array, weight: Array, bias: Array | None, groups: int, **window: Any
 ) -> Array:
-    """A product gives each pixel's patch of the output, and a loop adds up the patches."""
     _, out_channels, *kernel = weight.shape
-    rank, image = len(kernel), _batched(input, weight)
-    batch, *places, channels = image.shape
-    pixels, columns = batch * math.prod(places), out_channels * math.prod(kernel)
-    panel = b.vectors.panel_for(columns)
-    fields = {"batch": 1, "groups": groups, "channels": channels // groups, "out_channels": columns}
-    fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": (pixels, pixels, 1, 1, 0, 1), "panel": panel}
-    patches = b.layer(
-        "conv",
-        fields,
-        views.reshaped(image, (1, 1, 1, pixels, channels)),
-        packing.direct(b, weight, groups, panel, is_transposed=True),
-        (pixels, groups * columns),
-    )
-    patches = views.reshaped(patches, (batch, *places, groups, *kernel, out_channels))
-    taps = range(rank + 2, 2 * rank + 2)
-    patches = views.permuted(patches, (0, rank + 1, -1, *taps, *range(1, rank + 1)))
-    geometry = (window[name] for name in ("stride", "padding", "dilation"))
-    summed = overlapped(patches, list(map(Axis, b.result.shape[-rank:], kernel, *geometry)))
-    bias = bias and views.reshaped(bias, (*bias.shape, *[1] * rank))
-    return products.summed(views.reshaped(summed, b.result.shape), bias)
+    image, places = _batched(input, weight), b.result.shape[-len(kernel) :]
+    batch, *cells, channels = image.shape
+    panel = b.vectors.panel_for(out_channels * math.prod(kernel))
+    if out_channels > panel and out_channels % b.vectors.panel_for(out_channels) == 0:
+        panel = b.vectors.panel_for(out_channels)  # so that threads can split the channels
+    packed = packing.direct(b, weight, groups, panel, is_transposed=True)
+    job = _axes(cells, places, kernel, window["stride"], window["padding"], window["dilation"])
+    job |= {"batch": batch, "groups": groups, "channels": channels // groups, "panel": panel}
+    job |= {"input": views.as_matrix(image), "out_channels": out_channels, "bias": bias}
+    job |= {"weights": Operand(packed, Strided.is_dense)}
+    pixels, width = sizes.product((batch, *places)), groups * out_channels
+    (result,) = b.launch("transposed", job, output=(pixels, width))
+    result = views.moved(views.reshaped(result, (batch, *places, width)), -1, 1)
+    return views.reshaped(result, b.result.shape)

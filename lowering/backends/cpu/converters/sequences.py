@@ -10,7 +10,6 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import argument_in, rank_in
-from lowering.backends.cpu.codegen.emit import Kernel
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
 from lowering.loops import views
@@ -20,6 +19,13 @@ from lowering.loops.ops.indexing import bag_bounds, positions
 from lowering.loops.ops.table import is_never_empty, is_number
 from passes.core import analysis
 from passes.shapes import shape_of, sizes
+from passes.shapes.inference import symbolic
+
+
+def _has_elements(node: fx.Node) -> str | None:
+    """A size that is 0 only on some calls is left to the kernel."""
+    tensors = (t for n in (node, *node.all_input_nodes) for t in analysis.tensors_of(symbolic(n)))
+    return "it has an empty tensor" if any(0 in tensor.shape for tensor in tensors) else None
 
 
 def _has_known_scale(node: Any) -> str | None:
@@ -31,11 +37,7 @@ def _has_known_scale(node: Any) -> str | None:
 
 @backend.converter(
     ops.scaled_dot_product_attention,
-    requires=[
-        is_number("scale", "is_causal"),
-        _has_known_scale,
-        is_never_empty("query", "key", "value"),
-    ],
+    requires=[is_number("scale", "is_causal"), _has_known_scale, _has_elements],
 )
 @labelled
 def _attention(
@@ -51,7 +53,9 @@ def _attention(
     query, key, value, mask = products.by_head(b, query, key, value, attn_mask)
     (batch, heads, queries, depth), key_heads = query.shape, key.shape[1]
     _, value_heads, keys, value_depth = value.shape
-    operands: dict[str, Any] = {"query": query, "key": key, "value": value}
+    for count in (key_heads, value_heads):
+        b.expect("gt", count, 0)
+    operands: dict[str, Any] = {"query": query, "key": key, "value": value, "mask": None}
     is_boolean = mask is not None and mask.dtype == torch.bool
     if mask is not None:
         by_key = views.moved(products.additive(mask), -1, -2)
@@ -64,7 +68,8 @@ def _attention(
         "mask_hides": is_boolean and options["plain_softmax"],
         "empty_is_nan": options["plain_softmax"],
     }
-    (result,) = b.call(Kernel("attention", fields), operands, (batch, queries, heads, value_depth))
+    shape = (batch, queries, heads, value_depth)
+    (result,) = b.launch("attention", fields | operands, output=shape)
     return views.reshaped(views.moved(result, 2, 1), b.result.shape)
 
 
@@ -76,7 +81,7 @@ def _has_plain_weights(node: Any) -> str | None:
     return None if is_constant else "its weights are computed at run time"
 
 
-@backend.converter(ops.lstm, ops.gru, requires=[_has_plain_weights, is_never_empty("input")])
+@backend.converter(ops.lstm, ops.gru, requires=[_has_plain_weights, _has_elements])
 @labelled
 def _recurrent(
     b: CpuBuilder,
@@ -119,21 +124,21 @@ def _direction(
     """The output at every step, then the final states."""
     (steps, batch, _), (gates, units) = sequence.shape, state_weight.shape
     panel = b.vectors.panel_for(gates)
-    operands = {
+    b.expect("gt", steps, 0)
+    job: dict[str, Any] = {"steps": steps, "batch": batch, "units": units, "panel": panel}
+    job |= {
         "gates": b.linear(sequence, input_weight, bias=input_bias),
         "weights": packing.direct(b, state_weight, 1, panel),
         "bias": state_bias,
-        **dict(zip(("first_state", "first_cell"), states, strict=False)),
+        "first_state": states[0],
+        "is_reversed": is_reversed,
     }
-    fields = {"steps": steps, "batch": batch, "units": units, "panel": panel}
-    kernel = Kernel(
-        "recurrent",
-        fields | {"is_reversed": is_reversed},
-        results=("output", "cell")[: len(states)],
-    )
-    output, *cell = b.call(
-        kernel, operands, *[(steps, batch, units), (batch, units)][: len(states)]
-    )
+    results: dict[str, Any] = {"output": (steps, batch, units)}
+    if len(states) == 1:
+        job |= {"first_cell": None, "cell": None}
+    else:
+        job["first_cell"], results["cell"] = states[1], (batch, units)
+    output, *cell = b.launch("recurrent", job, **results)
     return [output, views.selected(output, 0, 0 if is_reversed else steps - 1), *cell]
 
 
@@ -173,4 +178,4 @@ def _bags(
     skipped = -1 if padding_idx is None else padding_idx + weight.shape[0] * (padding_idx < 0)
     fields = {"bags": bags, "features": features, "skipped": skipped}
     fields |= {"is_mean": mode == "mean", "is_max": mode == "max"}
-    return b.call(Kernel("bags", fields), operands, b.result.shape)[0]
+    return b.launch("bags", fields | operands, output=b.result.shape)[0]

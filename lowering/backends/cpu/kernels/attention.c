@@ -14,7 +14,7 @@ typedef struct {
   float *packed;  // [feature][query]
   float *scores;  // [key][query]
   float *sums;    // [query][feature]: of the values, each weighed by exp(score - top)
-  float *values;  // [key][feature], if the features are not whole vectors
+  float *values;  // [key][feature], if a product cannot read them in place
   float top[MAX_PANEL], total[MAX_PANEL], fading[MAX_PANEL];
 } panel;
 
@@ -107,18 +107,18 @@ static void add_values(const panel *p, acc_range keys) {
   const float *table[MAX_PANEL];
   acc_point_at_rows(table, p->scores, 1, queries);
   for (int64_t column = 0; column < width; column += MAX_PANEL) {
-    const int64_t columns = acc_min(MAX_PANEL, job->value_depth - column),
-                  is_ragged = columns % LANES;
+    const int64_t columns = acc_min(MAX_PANEL, job->value_depth - column);
+    const int is_packed = columns % LANES || stride == 0;
     const float *values = acc_matrix(&job->value, p->image, head) + keys.begin * stride + column;
-    if (is_ragged) acc_pack(values, stride, 1, acc_length(keys), columns, 1, p->values, MAX_PANEL);
+    if (is_packed) acc_pack(values, stride, 1, acc_length(keys), columns, 1, p->values, MAX_PANEL);
     acc_multiply(&(acc_product){
         .a = table,
         .a_step = MAX_PANEL,
         .rows = queries,
         .taps = 1,
         .depth = acc_length(keys),
-        .b = is_ragged ? p->values : values,
-        .b_stride = is_ragged ? MAX_PANEL : stride,
+        .b = is_packed ? p->values : values,
+        .b_stride = is_packed ? MAX_PANEL : stride,
         .c = p->sums + column,
         .c_stride = width,
         .columns = acc_round_up(columns, LANES),
@@ -147,8 +147,9 @@ static void attend(panel *p) {
     add_values(p, keys);
   }
 
+  if (!blocks) memset(p->sums, 0, queries * padded_depth(job) * sizeof(float));
   for (int64_t i = 0; i < queries; i++) {
-    const float factor = p->total[i] == 0 && !job->empty_is_nan ? 0 : 1 / p->total[i];
+    const float factor = p->total[i] == 0 && !(job->empty_is_nan && blocks) ? 0 : 1 / p->total[i];
     float *to =
         acc_matrix(&job->output, p->image, p->queries.begin + i) + p->head * job->output.strides[2];
     scale_row(p->sums + i * padded_depth(job), factor, job->value_depth, to);

@@ -114,6 +114,11 @@ static void multiply_slice(const acc_product *p) {
 void acc_multiply(const acc_product *p) {
   const int64_t most = SLICE_FLOATS / MAX_PANEL;
   if (p->rows == 0) return;
+  if (p->depth == 0) {  // a tile takes each tap to have some depth
+    acc_product nothing = *p;
+    nothing.taps = 0;
+    return multiply_slice(&nothing);
+  }
   if (p->taps * p->depth <= most) return multiply_slice(p);
 
   // A slice is some whole taps, or a part of one.

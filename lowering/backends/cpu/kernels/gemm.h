@@ -4,11 +4,6 @@
 #include "kernels.h"
 #include "vec.h"
 
-#if REGISTERS == 32
-#define TILE_VECTORS 4
-#else
-#define TILE_VECTORS 2
-#endif
 #define MAX_PANEL (TILE_VECTORS * LANES)
 #define LINE 16  // floats in a cache line
 
@@ -21,8 +16,8 @@ typedef struct {
   const float *const *a;
   int64_t a_stride, a_offset, a_step;
   int64_t rows, taps, depth;
-  const float *b;  // [taps * depth] rows of whole vectors
-  int64_t b_stride;
+  const float *b;    // [taps * depth] rows of whole vectors
+  int64_t b_stride;  // not 0
   float *c;
   int64_t c_stride, columns;   // 1 <= columns <= MAX_PANEL
   const float *bias, *addend;  // either may be null, and the addend may be c

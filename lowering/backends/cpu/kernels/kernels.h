@@ -1,7 +1,10 @@
 // The hand-written kernels, and the job that each takes.
 //
 // Every thread of the team runs a kernel with the same job, and does its own share. A dynamic size
-// may be 0, but only one that leaves the output empty.
+// may be 0, unless a job says otherwise.
+//
+// headers.py reads the structs here, so their declarations are kept plain, and each job follows the
+// kernels that take it.
 #pragma once
 
 #include "team.h"
@@ -71,6 +74,18 @@ typedef struct {
   acc_epilogue epilogue;
 } acc_layer_job;
 
+// output = epilogue(transposed convolution + bias). Each axis takes cell i through tap k to place
+// i * stride + k * dilation - padding.
+extern const acc_kernel acc_transposed;
+typedef struct {
+  acc_view input, output;  // [pixel][channel]
+  acc_view weights, bias;  // [group][panel][channel][column], where a column is [z][y][x][output]
+  int64_t batch, groups, channels, out_channels;  // the channels of one group
+  acc_axis z, y, x;
+  int64_t panel;
+  acc_epilogue epilogue;
+} acc_transposed_job;
+
 // Products of matrices that are both computed at run time.
 extern const acc_kernel acc_matmul;
 typedef struct {
@@ -96,11 +111,11 @@ typedef struct {
 // One direction of one layer of an LSTM or, if there is no `first_cell`, of a GRU.
 extern const acc_kernel acc_recurrent;
 typedef struct {
-  acc_view gates;                    // [step][batch][gate, unit]: what the input adds to each
-  acc_view weights, bias;            // of the hidden state, packed as for acc_conv
-  acc_view first_state, first_cell;  // [batch][unit]
-  acc_view output, cell;             // [step][batch][unit], and [batch][unit]
-  int64_t steps, batch, units, panel;
+  acc_view gates;                      // [step][batch][gate, unit]: what the input adds to each
+  acc_view weights, bias;              // of the hidden state, packed as for acc_conv
+  acc_view first_state, first_cell;    // [batch][unit]
+  acc_view output, cell;               // [step][batch][unit], and [batch][unit]
+  int64_t steps, batch, units, panel;  // there is at least one step
   int is_reversed;
 } acc_recurrent_job;
 

@@ -18,6 +18,17 @@ INLINE int64_t acc_mod(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a 
 INLINE float acc_maximum(float a, float b) { return b != b || a < b ? b : a; }
 INLINE float acc_minimum(float a, float b) { return b != b || a > b ? b : a; }
 
+// No instruction, but a loop vectorizer leaves alone a running total that passes through it. gcc
+// 12's adds the wrong terms if they are loaded out of order, and none may reorder floats to any
+// gain.
+#if defined(__x86_64__)
+#define KEEP_SCALAR(total) __asm__("" : "+x"(total))
+#elif defined(__aarch64__)
+#define KEEP_SCALAR(total) __asm__("" : "+w"(total))
+#else
+#define KEEP_SCALAR(total) __asm__("" : "+g"(total))
+#endif
+
 // Long sums are kept in double precision.
 typedef struct {
   double __attribute__((vector_size(4 * LANES))) halves[2];

@@ -1,16 +1,42 @@
 // Running a program: one parallel region, in which the team finishes a step before the next.
 #include "program.h"
 
+#include <limits.h>
+#include <stdatomic.h>
+#include <string.h>
 #include <time.h>
 
-#include "gemm.h"
+#define MOST_BYTES (INT64_MAX / 4)  // in all the slots, which leaves room for padding and scratch
+#ifndef CLOCK_MONOTONIC_COARSE
+#define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
+#endif
+
+typedef struct {
+  const acc_call *call;
+  char *const *memory;
+  acc_member *members;
+  int first;
+  // The step to pause before. The first thread sets it during the one before, so all see it in
+  // time.
+  _Atomic int end;
+  _Alignas(64) _Atomic int64_t arrivals;
+} launch;
 
 struct acc_walk {
   const acc_call *call;
-  const acc_team *team;  // null while planning
-  int64_t bytes;         // that the steps so far need
-  double *seconds;
+  launch *launch;  // null while planning
+  const acc_team *team;
+  int64_t bytes;  // that the steps so far need
+  int step;
+  double *seconds;   // for the first thread only
+  int64_t deadline;  // likewise
 };
+
+static int64_t milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
 
 static void note_time(acc_walk *walk) {
   if (!walk->seconds) return;
@@ -20,33 +46,51 @@ static void note_time(acc_walk *walk) {
 }
 
 void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t scratch) {
-  if (walk->team) {
-    kernel->run(walk->team, job, (float *)(walk->call->arena + scratch));
-    acc_wait(walk->team);
-    note_time(walk);
-  } else if (kernel->scratch) {
-    const int64_t floats = kernel->scratch(job, walk->call->threads);
+  launch *l = walk->launch;
+  if (!l) {
+    const int64_t floats = kernel->scratch ? kernel->scratch(job, walk->call->threads) : 0;
     walk->bytes = acc_max(walk->bytes, scratch + floats * (int64_t)sizeof(float));
+    return;
   }
+  const int step = walk->step++;
+  if (step < l->first || step >= atomic_load_explicit(&l->end, memory_order_relaxed)) return;
+  kernel->run(walk->team, job, (float *)(l->memory[0] + scratch));
+  if (walk->deadline && milliseconds() >= walk->deadline) {
+    atomic_store_explicit(&l->end, step + 1, memory_order_relaxed);
+  }
+  acc_wait(walk->team);
+  note_time(walk);
 }
 
-int64_t acc_plan(const acc_program *program, const acc_call *call) {
-  acc_walk walk = {call, .bytes = program->place(call->sizes, call->offsets)};
-  program->steps(&walk, call);
+int64_t acc_plan(const acc_call *call) {
+  int64_t bytes[program.slots + 1], total = 0;
+  int overflow = 0;
+  program.measure(call->sizes, bytes, &overflow);
+  for (int64_t slot = 0; slot < program.slots; slot++) {
+    total = acc_checked_add(total, bytes[slot], &overflow);
+    overflow |= bytes[slot] < 0;
+  }
+  if (overflow || total > MOST_BYTES) return -1;
+
+  program.place(bytes, call->offsets);
+  acc_walk walk = {.call = call, .bytes = program.checks};
+  for (int64_t slot = 0; slot < program.slots; slot++) {
+    walk.bytes = acc_max(walk.bytes, call->offsets[slot] + bytes[slot]);
+  }
+  char *unread[1 + program.tensors];  // but not null, which a job takes for an absent operand
+  for (int64_t at = 0; at <= program.tensors; at++) unread[at] = (char *)64;
+  program.steps(&walk, call, unread);
   return walk.bytes;
 }
 
-typedef struct {
-  const acc_program *program;
-  const acc_call *call;
-  acc_member *members;
-  _Alignas(64) _Atomic int64_t arrivals;
-} launch;
-
-static void run_as(const launch *l, const acc_team *team) {
-  acc_walk walk = {l->call, team, .seconds = team->index == 0 ? l->call->seconds : NULL};
+static void run_as(launch *l, const acc_team *team) {
+  acc_walk walk = {.call = l->call, .launch = l, .team = team};
+  if (team->index == 0) {
+    walk.seconds = l->call->seconds;
+    walk.deadline = l->call->patience ? milliseconds() + l->call->patience : 0;
+  }
   note_time(&walk);
-  l->program->steps(&walk, l->call);
+  program.steps(&walk, l->call, l->memory);
 }
 
 static void run_member(void *data) {
@@ -56,17 +100,18 @@ static void run_member(void *data) {
   run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), l->members, &l->arrivals});
 }
 
-int64_t acc_run(const acc_program *program, const acc_call *call) {
+int acc_run(const acc_call *call, char *const *memory, int first) {
   acc_member members[call->threads];
   memset(members, 0, sizeof members);
-  launch l = {program, call, members};
+  launch l = {.call = call, .memory = memory, .members = members, .first = first, .end = INT_MAX};
   if (call->threads > 1) {
     call->openmp->parallel(run_member, &l, call->threads, 0);
   } else {
     run_as(&l, &(acc_team){0, 1});
   }
-  for (int64_t check = 0; check < program->checks; check++) {
-    if (call->arena[check]) return check + 1;
+  if (l.end != INT_MAX) return -l.end;
+  for (int check = 0; check < program.checks; check++) {
+    if (memory[0][check]) return check + 1;
   }
   return 0;
 }
@@ -77,6 +122,3 @@ static void run_loop(const acc_team *team, const void *data, float *scratch) {
 }
 
 const acc_kernel acc_loop = {run_loop};
-
-int acc_lanes(void) { return LANES; }
-int acc_panel_vectors(void) { return TILE_VECTORS; }

@@ -1,31 +1,15 @@
 // One vector type over AVX-512, AVX2, NEON and plain C.
 //
 // Arithmetic is written with ordinary operators. Masks combine with &, | and ^.
-// Define ACC_PORTABLE_LANES as 4, 8 or 16 to use no intrinsics at all.
 #pragma once
 
 #include <stdint.h>
 #include <string.h>
 
-#if defined(ACC_PORTABLE_LANES)
-#define LANES ACC_PORTABLE_LANES
-#define REGISTERS (LANES == 8 ? 16 : 32)  // as in the instruction set of that width
-#elif defined(__AVX512F__)
-#define ACC_AVX512
-#define LANES 16
-#define REGISTERS 32
-#elif defined(__AVX2__) && defined(__FMA__)
-#define ACC_AVX2
-#define LANES 8
-#define REGISTERS 16
-#elif defined(__aarch64__)
+#include "target.h"
+
+#if defined(ACC_NEON)
 #include <arm_neon.h>
-#define ACC_NEON
-#define LANES 4
-#define REGISTERS 32
-#else
-#define LANES 4
-#define REGISTERS 16
 #endif
 
 #if defined(ACC_AVX512) || defined(ACC_AVX2)

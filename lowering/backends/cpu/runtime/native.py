@@ -3,148 +3,134 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import itertools
 import os
 import struct
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from acc.torch_private import native_library_path
+from acc.torch_private.addresses import address_of
+from acc.torch_private.raw_tensors import real_empty, real_ops
 from lowering import KernelTime
-from lowering.backends.cpu.runtime.blocks import allocate
-from lowering.kit.backend import Binding
-from lowering.loops.loop_builder import Fault, Port
-from passes.shapes import sizes
+from lowering.backends.cpu.runtime import arenas
+from lowering.backends.cpu.runtime.executable import Dense, Executable, Plan
 
-_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-_WORTH_THREADS = 1 << 15  # bytes that a call touches; a smaller one ends before a thread wakes
+Repeats = tuple[tuple[int, ...], ...]  # for each input, the dims along which it is expanded
+
 _MAX_PLANS = 256
-_CPU = torch.device("cpu")
-_forked = False
+_WORTH_A_BUILD = 32 << 20  # bytes that making a call's expanded inputs dense would add
+_thread_count: Callable[[], int] = torch.get_num_threads
 
 
 def _note_fork() -> None:
-    global _forked
-    _forked = True  # the child has none of the pool's threads, and would wait for them for ever
+    global _thread_count
+    # The child has none of the pool's threads, and would wait for them for ever.
+    _thread_count = itertools.repeat(1).__next__
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-@functools.cache
-def _openmp() -> Any:
-    """An `acc_openmp` for the runtime that torch links to, or None if it has none."""
-    try:
-        library = ctypes.CDLL(native_library_path())
-        addresses = [ctypes.cast(getattr(library, name), ctypes.c_void_p) for name in _OPENMP]
-    except (OSError, AttributeError):
-        return None
-    return (ctypes.c_void_p * len(addresses))(*addresses)
-
-
-@dataclass(frozen=True)
-class Interface:
-    symbols: Mapping[Any, Binding]
-    inputs: Sequence[Port]
-    outputs: Sequence[Port]
-    faults: Sequence[Fault]
-    steps: Sequence[tuple[str, tuple[str, ...]]]  # each one's kernel and nodes
-    offsets: int  # how many `acc_plan` fills in
-
-
-class _Plan(NamedTuple):
-    """What follows from the sizes of a call and the number of threads."""
-
-    head: tuple[int, ...]  # the fields of `acc_call` before the arena
-    arena_bytes: int
-    outputs: list[tuple[list[int], tuple[int, ...], torch.dtype]]
-    held: Any  # the memory that `head` points to
-
-
 class NativeProgram:
-    """Safe to call from many threads: each call has an arena of its own, and holds no GIL."""
+    """Safe to call from many threads: each call has an arena of its own, and holds no GIL.
 
-    def __init__(self, library: ctypes.CDLL, interface: Interface, weights: list[Tensor]) -> None:
-        self._library, self._interface, self._weights = library, interface, weights
-        self._program = ctypes.addressof(ctypes.c_char.in_dll(library, "program"))
-        for function in (library.acc_plan, library.acc_run):
-            function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_char_p], ctypes.c_int64
-        self._pointers = (ctypes.c_void_p * len(weights))(*map(Tensor.data_ptr, weights))
-        self._tensors = len(interface.inputs) + len(interface.outputs)
-        self._pack = struct.Struct(f"{7 + self._tensors}Q").pack
-        self._bindings = list(interface.symbols.values())
-        self._orders = [
-            None if list(x.order) == sorted(x.order) else x.order for x in interface.inputs
-        ]
-        self._plans: dict[tuple[int, ...], _Plan] = {}
-        # Reused, since fresh pages cost more than a small model does.
-        self._idle_arenas: list[tuple[int, int, Tensor]] = []
+    `rebuild` gives the same program for inputs that have size 1 where they repeat.
+    """
 
-    def __call__(self, *inputs: Tensor, seconds: int = 0) -> list[Tensor]:
-        key = (1 if _forked else torch.get_num_threads(), *[b.read(inputs) for b in self._bindings])
-        head, needed, layouts, _held = self._plans.get(key) or self.plan(key)
-        dense = [
-            (tensor if order is None else tensor.permute(order)).resolve_neg().contiguous()
-            for tensor, order in zip(inputs, self._orders, strict=True)
-        ]
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-            for shape, strides, dtype in layouts
-        ]
-        try:
-            arena = self._idle_arenas.pop()
-        except IndexError:
-            arena = None
-        if arena is None or arena[0] < needed:
-            block = allocate(needed)
-            arena = needed, block.data_ptr(), block
-        call = self._pack(*head, arena[1], seconds, *map(Tensor.data_ptr, dense + outputs))
-        status = self._library.acc_run(self._program, call)
-        self._idle_arenas.append(arena)
+    def __init__(
+        self,
+        executable: Executable,
+        weights: Sequence[Tensor],
+        rebuild: Callable[[Repeats], Executable],
+    ) -> None:
+        self.executable, self._rebuild = executable, rebuild
+        with real_ops():
+            self.weights = [w.clone() if address_of(w) % w.itemsize else w for w in weights]
+        self._pointers = (ctypes.c_void_p * len(weights))(*map(address_of, self.weights))
+        self._acc_run = executable.library.acc_run
+        self._pack = struct.Struct(f"{1 + len(executable.inputs) + len(executable.outputs)}P").pack
+        self._readers = [binding.read for binding in executable.symbols.values()]
+        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._rebuilt: dict[Repeats, NativeProgram] = {}
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        key = self._key(inputs) if self._readers else (_thread_count(),)
+        plan = self._plans.get(key) or self.plan(key)
+        addresses = []
+        for tensor, (_, strides, dtype) in zip(inputs, plan.inputs):  # noqa: B905  (it is slower)
+            address = address_of(tensor)
+            if tensor.stride() != strides or address % dtype.itemsize or tensor.is_neg():
+                return self._call_on_any_layout(key, inputs)
+            addresses.append(address)
+        return self.run(plan, addresses)
+
+    def plan(self, key: tuple[int, ...]) -> Plan:
+        """`key` is the number of threads, then the value of each symbol."""
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self.executable.plan(key, self._pointers)
+        return plan
+
+    def run(self, plan: Plan, addresses: list[int]) -> list[Tensor]:
+        """The inputs lie at these addresses, as the plan says."""
+        outputs = list(itertools.starmap(real_empty, plan.outputs))
+        arena = arenas.borrow(plan.arena_bytes)
+        memory = self._pack(arena.address, *addresses, *map(address_of, outputs))
+        status = self._acc_run(plan.call, memory, 0)
+        while status < 0:  # it has paused, so that Python can handle signals
+            status = self._acc_run(plan.call, memory, -status)
+        arenas.give_back(arena)
         if status:
-            raise self._interface.faults[status - 1].error()
+            raise self.executable.faults[status - 1].error()
         return outputs
 
     def profile(self, *inputs: Tensor) -> list[KernelTime]:
-        clock = (ctypes.c_double * (len(self._interface.steps) + 1))()
-        self(*inputs, seconds=ctypes.addressof(clock))
-        spans = zip(self._interface.steps, itertools.pairwise(clock), strict=True)
+        clock = (ctypes.c_double * (len(self.executable.steps) + 1))()
+        self._run_on_copies(self.executable.plan(self._key(inputs), self._pointers, clock), inputs)
+        spans = zip(self.executable.steps, itertools.pairwise(clock), strict=True)
         return [KernelTime(*step, end - start) for step, (start, end) in spans]
 
-    def plan(self, key: tuple[int, ...]) -> _Plan:
-        """`key` is the number of threads, then the value of each symbol."""
-        (threads, *values), openmp = key, _openmp()
-        known = dict(zip(self._interface.symbols, values, strict=True))
-        outputs = []
-        for port in self._interface.outputs:
-            shape = [sizes.evaluate(size, known) for size in port.shape]
-            strides = torch.empty_permuted(shape, port.order, device="meta").stride()
-            outputs.append((shape, strides, port.dtype))
-        held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self._interface.offsets)()
-        arrays: Any = (*held, self._pointers)
-        addresses, unread = list(map(ctypes.addressof, arrays)), 64  # planning follows no address
+    def _key(self, inputs: Sequence[Tensor]) -> tuple[int, ...]:
+        return (_thread_count(), *[read(inputs) for read in self._readers])
 
-        def planned(*team: int) -> _Plan:
-            call = self._pack(*team, *addresses, unread, 0, *[unread] * self._tensors)
-            return _Plan(
-                (*team, *addresses), self._library.acc_plan(self._program, call), outputs, held
+    def _call_on_any_layout(self, key: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
+        expanded = [x for x in inputs if 0 in x.stride()]
+        if sum(x.nbytes for x in expanded) < _WORTH_A_BUILD:
+            return self._run_on_copies(self.plan(key), inputs)
+        with real_ops():
+            cores = [_unexpanded(x) for x in inputs]
+            repeats = tuple(
+                tuple(dim for dim in range(x.ndim) if x.shape[dim] != core.shape[dim])
+                for x, core in zip(inputs, cores, strict=True)
             )
+            is_worth = (
+                sum(x.nbytes for x in inputs) - sum(x.nbytes for x in cores) >= _WORTH_A_BUILD
+            )
+            if not is_worth:
+                return self._run_on_copies(self.plan(key), inputs)
+            if (program := self._rebuilt.get(repeats)) is None:
+                program = NativeProgram(self._rebuild(repeats), self.weights, self._rebuild)
+                self._rebuilt[repeats] = program
+        return program._run_on_copies(program.plan(key), cores)
 
-        plan = planned(0, 1)
-        ports = (*self._interface.inputs, *self._interface.outputs)
-        touched = sum(
-            sizes.evaluate(sizes.product(p.shape), known) * p.dtype.itemsize for p in ports
-        )
-        touched += sum(weight.nbytes for weight in self._weights) + plan.arena_bytes
-        if openmp and threads > 1 and touched >= _WORTH_THREADS:
-            plan = planned(ctypes.addressof(openmp), threads)
-        if len(self._plans) >= _MAX_PLANS:
-            self._plans.clear()
-        self._plans[key] = plan
-        return plan
+    def _run_on_copies(self, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
+        dense = list(map(_laid_out, inputs, plan.inputs))
+        return self.run(plan, list(map(address_of, dense)))
+
+
+def _laid_out(tensor: Tensor, dense: Dense) -> Tensor:
+    """The tensor itself, if native code can read it as it is."""
+    steps = zip(dense.shape, dense.strides, tensor.stride(), strict=True)
+    is_dense = all(size == 1 or wanted == actual for size, wanted, actual in steps)
+    if is_dense and not (address_of(tensor) % dense.dtype.itemsize or tensor.is_neg()):
+        return tensor
+    with real_ops():
+        return real_empty(*dense).copy_(tensor)
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]

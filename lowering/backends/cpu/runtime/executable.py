@@ -1,0 +1,108 @@
+"""A built library, and the plan of a call to it at given sizes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from acc.torch_private import native_library_path
+from lowering.backends.cpu.headers import STRUCTS
+from lowering.backends.cpu.runtime import arenas
+from lowering.kit.backend import Binding
+from lowering.loops.loop_builder import Fault, Port
+from passes.shapes import sizes
+
+_WORTH_THREADS = 1 << 15  # bytes that a call touches; a smaller one ends before a thread wakes
+_PATIENCE = 200  # milliseconds. Taking the GIL again can cost 5
+_CALL = STRUCTS["acc_call"]
+
+
+@functools.cache
+def _openmp() -> Any:
+    """An `acc_openmp` for the runtime that torch links to, or None if it has none."""
+    try:
+        library = ctypes.CDLL(native_library_path())
+        functions = {
+            "parallel": library.GOMP_parallel,
+            "thread_index": library.omp_get_thread_num,
+            "thread_count": library.omp_get_num_threads,
+        }
+    except (OSError, AttributeError):
+        return None
+    addresses: Any = {name: ctypes.cast(f, ctypes.c_void_p).value for name, f in functions.items()}
+    return ctypes.create_string_buffer(STRUCTS["acc_openmp"].packed(**addresses))
+
+
+class Dense(NamedTuple):
+    """How a port's tensor lies in memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, port: Port, known: Mapping[Any, int]) -> Dense:
+        shape = tuple(sizes.evaluate(size, known) for size in port.shape)
+        strides, step = [0] * len(shape), 1
+        for dim in reversed(port.order):
+            strides[dim], step = step, step * max(shape[dim], 1)
+        return cls(shape, tuple(strides), port.dtype)
+
+    @property
+    def bytes(self) -> int:
+        return int(sizes.product(self.shape) * self.dtype.itemsize)
+
+
+class Plan(NamedTuple):
+    """What follows from the sizes of a call and the number of threads."""
+
+    call: bytes  # an `acc_call`
+    arena_bytes: int
+    inputs: list[Dense]
+    outputs: list[Dense]
+    held: Any  # the memory that `call` points to
+
+
+@dataclass(frozen=True)
+class Executable:
+    library: ctypes.CDLL
+    symbols: Mapping[Any, Binding]
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    faults: Sequence[Fault]
+    steps: Sequence[tuple[str, tuple[str, ...]]]  # each one's kernel and nodes
+    slots: int
+    weight_bytes: int
+
+    def plan(self, key: Sequence[int], weights: Any, clock: Any = None) -> Plan:
+        """`key` is the number of threads, then the value of each symbol. `weights` is an array of
+        addresses, and `clock` one that receives the times of the steps."""
+        (threads, *values), openmp = key, _openmp()
+        known = dict(zip(self.symbols, values, strict=True))
+        inputs, outputs = ([Dense.of(p, known) for p in ps] for ps in (self.inputs, self.outputs))
+        held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self.slots)()
+        measure = self.library.acc_plan
+        measure.restype = ctypes.c_int64
+
+        def planned(team: int) -> Plan:
+            call = _CALL.packed(
+                openmp=ctypes.addressof(openmp) if team > 1 else 0,
+                threads=team,
+                sizes=ctypes.addressof(held[0]),
+                offsets=ctypes.addressof(held[1]),
+                weights=ctypes.addressof(weights),
+                seconds=ctypes.addressof(clock) if clock else 0,
+                patience=0 if clock else _PATIENCE,
+            )
+            if (length := measure(call)) < 0:
+                raise arenas.too_large("exabytes")
+            return Plan(call, length, inputs, outputs, held)
+
+        plan = planned(1)
+        touched = self.weight_bytes + plan.arena_bytes + sum(x.bytes for x in inputs + outputs)
+        return planned(threads) if openmp and threads > 1 and touched >= _WORTH_THREADS else plan
