@@ -5,6 +5,7 @@ test_converters = converter_tests(my_backend)
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -15,6 +16,7 @@ from acc.ir.registry import OPS
 from lowering.api import lower
 from lowering.kit.backend import Backend
 from lowering.kit.discovery import find_backend
+from lowering.kit.fallback import FallbackWarning
 from lowering.testing.samples import Sample, samples_of
 from passes import PassManager
 
@@ -53,7 +55,9 @@ def check_converter(backend: Backend, op: Callable[..., Any]) -> int:
     Each runs on ordinary values and again with NaN and infinities, and at another batch size if
     the backend takes dynamic sizes. Raises `AssertionError` at the first that differs from eager.
     """
-    return sum(_check(backend, sample) for sample in samples_of(op))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FallbackWarning)  # PyTorch's result would prove nothing
+        return sum(_check(backend, sample) for sample in samples_of(op))
 
 
 def _only_needed(manager: PassManager) -> None:

@@ -214,6 +214,8 @@ def _embedding_bag(
         zeros = b.expand(b.cast(0, dtype), into)
         return b.op("ScatterElements", zeros, at, values, reduction="add")
 
+    steps = b.op("Less", b.narrow(offsets, 0, 1, _FAR), b.narrow(offsets, 0, 0, -1))
+    b.fail_if(b.op("Concat", steps, b.literal([False], torch.bool), axis=0))  # they must not fall
     # Each index's bag is the number of offsets at or before it, less one.
     (count,), (bags, width) = input.shape, b.result.shape
     starts = added(

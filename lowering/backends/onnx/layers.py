@@ -19,8 +19,8 @@ from lowering.backends.onnx.onnx_builder import (
     converter,
     is_float32,
 )
-from lowering.backends.onnx.reductions import softmax
-from passes.shapes import shape_of, sizes
+from lowering.backends.onnx.reductions import added_up, centered, softmax
+from passes.shapes import Shaped, shape_of, sizes
 
 
 def linear(b: OnnxBuilder, input: Value, weight: Value, bias: Value | None) -> str:
@@ -42,7 +42,14 @@ def _is_explicit(node: fx.Node) -> str | None:
     return None if "->" in str(node.kwargs["equation"]) else "its equation has no ->"
 
 
-@converter(ops.einsum, requires=[is_float32, _is_explicit])
+def _has_equal_ellipses(node: fx.Node) -> str | None:
+    terms = str(node.kwargs["equation"]).partition("->")[0].split(",")
+    pairs = zip(terms, node.kwargs["operands"], strict=True)  # type: ignore[arg-type]
+    ranks = {len(shape_of(x)) - sum(map(str.isalpha, term)) for term, x in pairs if "." in term}
+    return None if len(ranks) < 2 else "its ellipses stand for different numbers of dims"
+
+
+@converter(ops.einsum, requires=[is_float32, _is_explicit, _has_equal_ellipses])
 def _einsum(b: OnnxBuilder, *, equation: str, operands: Sequence[Value]) -> str:
     letters = "".join(dict.fromkeys(filter(str.isalpha, equation)))
     lowercase = str.maketrans(letters, string.ascii_lowercase[: len(letters)])
@@ -66,10 +73,16 @@ def convolution(
     return result if input.rank == weight.rank else b.reshape(result, b.result.shape)
 
 
+def _pads_within_a_stride(node: fx.Node) -> str | None:
+    kwargs: Any = node.kwargs
+    pairs = zip(kwargs.get("output_padding", ()), kwargs["stride"], strict=False)
+    return "its output_padding is a stride or more" if any(p >= s for p, s in pairs) else None
+
+
 GEOMETRY = are_literal("stride", "padding", "dilation", "groups", "output_padding")
 converter(
     *(getattr(ops, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
-    requires=[is_float32, GEOMETRY],
+    requires=[is_float32, GEOMETRY, _pads_within_a_stride],
 )(convolution)
 
 
@@ -79,11 +92,11 @@ def _affine(b: OnnxBuilder, x: str, weight: Any, bias: Any, shape: Sequence[Any]
 
 
 def _standardized(
-    b: OnnxBuilder, x: str, dims: Sequence[int], eps: Any, *, center: bool = True
+    b: OnnxBuilder, x: Value, dims: Sequence[int], eps: Any, *, center: bool = True
 ) -> str:
     """In two passes, so that a large mean does not cancel the variance."""
-    x = b.op("Sub", x, b.reduce("ReduceMean", x, dims)) if center else x
-    variance = b.reduce("ReduceMean", b.op("Mul", x, x), dims)
+    x = centered(b, x, dims) if center else x
+    variance = added_up(b, "ReduceMean", x.named(b.op("Mul", x, x)), dims)
     return b.op("Div", x, b.op("Sqrt", b.op("Add", variance, b.cast(eps, torch.float32))))
 
 
@@ -123,7 +136,9 @@ converter(ops.batch_norm, requires=[is_float32, are_literal("eps")])(batch_norm)
 def _group_norm(
     b: OnnxBuilder, *, input: Value, weight: Any, bias: Any, eps: Any, num_groups: Any = None
 ) -> str:
-    grouped = b.reshape(input, (input.shape[0], num_groups or input.shape[1], -1))
+    groups = num_groups or input.shape[1]
+    shape = (input.shape[0], groups, sizes.floor_div(sizes.product(input.shape[1:]), groups))
+    grouped = Value(b.reshape(input, shape), Shaped(shape, input.dtype))
     normal = b.reshape(_standardized(b, grouped, [2], eps), input.shape)
     return _affine(b, normal, weight, bias, _per_channel(input))
 
@@ -209,6 +224,9 @@ def _recurrent(
         by_gate = b.reshape(b.op("Concat", *parts, axis=0), (ways, len(gates), -1))
         return b.reshape(b.op("Gather", by_gate, b.literal(gates), axis=1), (ways, *parts[0].shape))
 
+    # The gates of onnxruntime turn NaN into a number, and so they do infinity less infinity.
+    total = b.op("Sum", *(b.op("ReduceSum", x, keepdims=0) for x in (input, *states, *params)))
+    b.fail_if(b.op("Or", b.op("IsNaN", total), b.op("IsInf", total)))
     swap = [1, 0, 2] if options["batch_first"] else [0, 1, 2]
     x, finals = b.transpose(input, swap), []
     attributes = {"hidden_size": hidden, "direction": "bidirectional" if ways == 2 else "forward"}

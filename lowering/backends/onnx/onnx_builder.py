@@ -17,9 +17,11 @@ from acc.ir.registry import Function
 from lowering import Backend, Builder, Partition, Weight, Weights
 from lowering.backends.onnx import files, session
 from lowering.kit.backend import Check, Program
+from lowering.kit.fallback import WithFallback
 from passes.core import analysis
 from passes.core.builder import env_of
 from passes.shapes import Shaped, sizes
+from passes.shapes.env import Condition
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape, Size
 
@@ -53,6 +55,10 @@ class Value(str):
     def rank(self) -> int:
         return len(self.shape)
 
+    def named(self, name: str) -> Value:
+        """Another value of this shape and dtype."""
+        return Value(name, Shaped(self.shape, self.dtype))
+
 
 class OnnxBuilder(Builder):
     def __init__(self, partition: Partition) -> None:
@@ -63,6 +69,8 @@ class OnnxBuilder(Builder):
         self._literals: dict[str, Tensor] = {}
         self._known: dict[Any, str] = {}  # literals and sizes, so that each is there once
         self._counter = itertools.count()
+        self._margins: dict[Size, bool] = {}  # what must not be negative, and whether it may be
+        self._checks: list[str] = []
 
     def input(self, node: fx.Node) -> Value:
         self._inputs.append(Value(f"/{node.name}", symbolic(node)))
@@ -168,8 +176,33 @@ class OnnxBuilder(Builder):
         otherwise = self.op("And", self.op("Not", condition), no)
         return self.op("Or", self.op("And", condition, yes), otherwise)
 
+    def at_least(self, size: Size, least: Size) -> None:
+        """Build only for calls where this holds. An exported file fails on the others."""
+        if (margin := size - least) not in self._margins:
+            env = env_of(self.node.graph.owning_module)
+            self._margins[margin] = sizes.bounds(margin, env.ranges)[0] < 0
+            if self._margins[margin] and not env.decide("ge", size, least):
+                env.record(Condition("ge", size, least))
+
+    def fail_if(self, mask: str) -> None:
+        """Make a run fail if any of `mask` is true. PyTorch then takes that call."""
+        found = self.op("ReduceMax", self.cast(mask, torch.int32), keepdims=0)
+        self._checks.append(self.op("Gather", self.literal([[0]]), found))
+        self._nodes[-1].name = self._nodes[-1].name.replace("/Gather_", f"/{session.CHECK}_")
+
+    def _after_the_checks(self, values: Iterable[str]) -> list[str]:
+        """Distinct and fresh values. A runtime may skip a check that no output depends on."""
+        if not self._checks:
+            return [self.op("Identity", value) for value in values]
+        zero = functools.reduce(functools.partial(self.op, "Add"), self._checks)
+        self._checks = []
+        return [
+            self.op("Reshape", value, self.op("Add", self.op("Shape", value), zero), allowzero=1)
+            for value in values
+        ]
+
     def finish(self, outputs: list[Value]) -> None:
-        self._outputs = [self.op("Identity", output) for output in outputs]  # distinct and fresh
+        self._outputs = self._after_the_checks(outputs)
 
     def _model(self, names: dict[str, str]) -> onnx.ModelProto:
         """The graph without its constants' values. `names` renames inputs and outputs."""
@@ -203,11 +236,13 @@ class OnnxBuilder(Builder):
 
     def load(self, weights: Weights) -> Program:
         feeds = dict(zip(map(str, self._inputs), self.partition.inputs, strict=True))
-        return session.Session(
-            self._model({}), self._constants(weights), feeds, self.partition.outputs
-        )
+        parts = (self._model({}), self._constants(weights), feeds, self.partition.outputs)
+        return WithFallback(lambda: session.Session(*parts), self.partition, weights)
 
     def export(self, path: Path, weights: Weights, inputs: list[str], outputs: list[str]) -> None:
+        for margin in (margin for margin, may_be in self._margins.items() if may_be):
+            self.fail_if(self.op("Less", self._size(margin), self.literal(0)))
+        self._outputs = self._after_the_checks(self._outputs) if self._checks else self._outputs
         names = dict(
             zip([*map(str, self._inputs), *self._outputs], [*inputs, *outputs], strict=True)
         )
@@ -216,6 +251,13 @@ class OnnxBuilder(Builder):
         limits = {f"range of {size}": f"{low} to {high}" for size, (low, high) in ranges.items()}
         helper.set_model_props(model, limits)
         files.write(model, self._constants(weights), path)
+
+
+def _sizes_around(node: fx.Node) -> dict[Size, None]:
+    shapes = (
+        t.shape for n in (node, *node.all_input_nodes) for t in analysis.tensors_of(symbolic(n))
+    )
+    return dict.fromkeys(size for shape in shapes for size in shape if not isinstance(size, int))
 
 
 def _has_usable_tensors(node: fx.Node) -> str | None:
@@ -244,13 +286,18 @@ backend = Backend(
 def converter(
     *ops: Any, requires: Iterable[Check] = (), quantized: bool = False, empty: bool = False
 ) -> Callable[[Function], Function]:
-    """Register a converter that returns plain names. They are given the result's shape here."""
+    """Register a converter that returns plain names. They are given the result's shape here.
+
+    Unless `empty` is set, it is built only for calls on which none of its tensors is empty.
+    """
     TAKE_QUANTIZED.update(ops if quantized else ())
     TAKE_EMPTY.update(ops if empty else ())
 
     def register(convert: Function) -> Function:
         @functools.wraps(convert)
         def with_shapes(b: OnnxBuilder, **kwargs: Any) -> Any:
+            for size in () if empty else _sizes_around(b.node):
+                b.at_least(size, 1)
             made, result = convert(b, **kwargs), symbolic(b.node)
             return Value(made, result) if isinstance(made, str) else tuple(map(Value, made, result))
 

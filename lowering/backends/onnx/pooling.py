@@ -19,6 +19,7 @@ from lowering.backends.onnx.onnx_builder import (
     converter,
     is_float32,
 )
+from lowering.backends.onnx.reductions import added_up
 from passes.shapes import shape_of, sizes
 
 _WINDOW = are_literal("kernel_size", "stride", "padding", "dilation")
@@ -127,7 +128,7 @@ def _is_global_or_static(node: fx.Node) -> str | None:
 )
 def _adaptive_avg_pool(b: OnnxBuilder, *, input: Value, output_size: Any) -> str:
     if set(output_size) == {1}:
-        return b.op("GlobalAveragePool", input)
+        return added_up(b, "ReduceMean", input, range(2, input.rank))
     if not any(size % out for size, out in zip(input.shape[2:], output_size, strict=True)):
         kernel = [size // out for size, out in zip(input.shape[2:], output_size, strict=True)]
         return b.op("AveragePool", input, kernel_shape=kernel, strides=kernel)
@@ -159,7 +160,11 @@ def _resizes_as_onnx_does(node: fx.Node) -> str | None:
     factors = _factors(node)
     whole = bool(factors) and all(isinstance(f, int | float) and f == int(f) for f in factors)
     if "nearest" in str(node.kwargs["mode"]):
-        return None if whole else _has_static_sides(node)
+        # torch multiplies by the reciprocal, and takes the pixel before if that is rounded down.
+        alike = whole and all(
+            torch.tensor(1 / f, dtype=torch.float32).item() >= 1 / f for f in factors
+        )
+        return None if alike else _has_static_sides(node)
     if whole or not factors:
         return None
     pairs = zip(shape_of(node.kwargs["input"])[2:], shape_of(node)[2:], factors, strict=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from acc import acc_ops as ops
 from lowering import argument_in, dtype_in
 from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims, is_float32
 from passes.core import analysis
-from passes.shapes import sizes
+from passes.core.builder import env_of
+from passes.shapes import Shaped, sizes
+
+_SHORT_SUM = 1024  # terms, whose float32 sum is at most 3e-5 off
 
 
 def _dims(input: Value, dim: Any) -> list[int]:
@@ -36,19 +40,42 @@ def _exact_sum(b: OnnxBuilder, x: str, dims: list[int]) -> str:
     return x
 
 
+def added_up(b: OnnxBuilder, kind: str, x: Value, dims: Sequence[int], keepdim: bool = True) -> str:
+    """ReduceSum or ReduceMean. onnxruntime adds in one run, which drifts if it is long."""
+    count = sizes.product(x.shape[dim] for dim in dims)
+    if env_of(b.node.graph.owning_module).decide("le", count, _SHORT_SUM):
+        return b.reduce(kind, x, dims, keepdim)
+    return _in_float64(b, kind, x, dims, keepdim)
+
+
+def centered(b: OnnxBuilder, x: Value, dims: Sequence[int]) -> Value:
+    """The mean of equal values must be that value: a norm divides what is left by almost 0."""
+    return x.named(b.op("Sub", x, _in_float64(b, "ReduceMean", x, dims, keepdim=True)))
+
+
+def _in_float64(b: OnnxBuilder, kind: str, x: Value, dims: Sequence[int], keepdim: bool) -> str:
+    return b.cast(b.reduce(kind, b.cast(x, torch.float64), dims, keepdim), x.dtype)
+
+
+def _as_result(b: OnnxBuilder, x: Value) -> Value:
+    return Value(b.cast(x, b.result.dtype), Shaped(x.shape, b.result.dtype))
+
+
 @converter(ops.sum)
 def _sum(b: OnnxBuilder, *, input: Value, dim: Any, keepdim: bool, **_: Any) -> str:
     dtype: Any = b.result.dtype
     if dtype.is_floating_point:
-        return b.reduce("ReduceSum", b.cast(input, dtype), _dims(input, dim), keepdim)
+        return added_up(b, "ReduceSum", _as_result(b, input), _dims(input, dim), keepdim)
     total = _exact_sum(b, b.cast(b.cast(input, dtype), torch.int64), _dims(input, dim))
     return b.cast(b.reshape(total, b.result.shape), dtype)
 
 
 @converter(ops.mean, ops.prod, requires=[_is_float])
 def _mean_or_prod(b: OnnxBuilder, *, input: Value, dim: Any, keepdim: bool, **_: Any) -> str:
-    kind = "ReduceMean" if b.node.target is ops.mean else "ReduceProd"
-    return b.reduce(kind, b.cast(input, b.result.dtype), _dims(input, dim), keepdim)
+    x, dims = _as_result(b, input), _dims(input, dim)
+    if b.node.target is ops.prod:
+        return b.reduce("ReduceProd", x, dims, keepdim)
+    return added_up(b, "ReduceMean", x, dims, keepdim)
 
 
 def _extreme(b: OnnxBuilder, input: Value, largest: bool, dims: list[int], keepdim: bool) -> str:
@@ -110,21 +137,20 @@ def _logical(b: OnnxBuilder, *, input: Value, dim: Any, keepdim: bool) -> str:
 @converter(ops.var, ops.std, requires=[_is_float])
 def _variance(b: OnnxBuilder, *, input: Value, dim: Any, correction: Any, keepdim: bool) -> str:
     dims = _dims(input, dim)
-    centered = b.op("Sub", input, b.reduce("ReduceMean", input, dims))
+    spread = centered(b, input, dims)
     count = b.cast(sizes.product(input.shape[d] for d in dims), input.dtype)
     freedom = b.op(
         "Max", b.op("Sub", count, b.cast(correction, input.dtype)), b.cast(0, input.dtype)
     )
-    result = b.op(
-        "Div", b.reduce("ReduceSum", b.op("Mul", centered, centered), dims, keepdim), freedom
-    )
+    squares = input.named(b.op("Mul", spread, spread))
+    result = b.op("Div", added_up(b, "ReduceSum", squares, dims, keepdim), freedom)
     return b.op("Sqrt", result) if b.node.target is ops.std else result
 
 
 @converter(ops.vector_norm, requires=[is_float32, argument_in("ord", 1, 2)])
 def _norm(b: OnnxBuilder, *, input: Value, ord: int, dim: Any, keepdim: bool, **_: Any) -> str:
     terms = b.op("Mul", input, input) if ord == 2 else b.op("Abs", input)
-    total = b.reduce("ReduceSum", terms, _dims(input, dim), keepdim)
+    total = added_up(b, "ReduceSum", input.named(terms), _dims(input, dim), keepdim)
     return b.op("Sqrt", total) if ord == 2 else total
 
 
@@ -133,7 +159,7 @@ def _logsumexp(b: OnnxBuilder, *, input: Value, dim: Any, **_: Any) -> str:
     dims = _dims(input, dim)
     peak = b.reduce("ReduceMax", input, dims)
     peak = b.where(b.op("IsInf", peak), 0, peak, input.dtype)
-    total = b.reduce("ReduceSum", b.op("Exp", b.op("Sub", input, peak)), dims)
+    total = added_up(b, "ReduceSum", input.named(b.op("Exp", b.op("Sub", input, peak))), dims)
     return b.reshape(b.op("Add", b.op("Log", total), peak), b.result.shape)
 
 

@@ -11,10 +11,13 @@ import onnx
 import torch
 from torch import Tensor, fx
 
-from acc.errors import BuildError, GuardError, RunError
+from acc.errors import BuildError, GuardError
 from acc.ir import facts, metadata
 from lowering.backends.onnx import files
+from lowering.kit.fallback import RejectedError
 from passes.core import analysis
+
+CHECK = "Check"  # in the name of each node that is there to fail
 
 
 def runtime() -> Any:
@@ -47,15 +50,12 @@ class Session:
         # A rounding that a quantize/dequantize pair asks for must happen.
         options.add_session_config_entry("session.disable_double_qdq_remover", "1")
         self._inputs, self._outputs = inputs, outputs
-        self._sources = (
-            {node.name: facts.source[node] for node in outputs[0].graph.nodes} if outputs else {}
-        )
         with tempfile.TemporaryDirectory() as folder:
             path = files.save(model, constants, Path(folder, "model.onnx"))[-1]
             try:
                 self._session = ort.InferenceSession(path, options, ["CPUExecutionProvider"])
             except Exception as error:
-                raise self._explained(BuildError, "cannot load the graph", error) from error
+                raise RejectedError(f"onnxruntime cannot load it: {error}") from error
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         feeds = {
@@ -65,17 +65,9 @@ class Session:
         try:
             arrays = self._session.run(None, feeds)
         except Exception as error:
-            raise self._explained(RunError, "failed", error) from error
+            by_design = f"/{CHECK}_" in str(error)
+            raise RejectedError(f"onnxruntime failed: {error}", by_design=by_design) from error
         return list(map(_returned, arrays, self._outputs))
-
-    def _explained(self, kind: type[Any], what: str, error: Exception) -> Any:
-        """ONNX nodes are named `/node/Kind_n`, which leads back to the user's line."""
-        named = (word for word in str(error).split("/") if word in self._sources)
-        hint = (
-            "check for an index out of range or a division by zero; "
-            'backend="reference" gives the error that PyTorch would'
-        )
-        return kind(f"onnxruntime {what}: {error}", self._sources.get(next(named, "")), hint)
 
 
 def _fed(tensor: Tensor, node: fx.Node) -> Any:

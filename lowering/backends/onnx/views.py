@@ -10,6 +10,7 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims
+from passes.core.builder import env_of
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size
@@ -20,24 +21,27 @@ def _identity(b: OnnxBuilder, *, input: Value, **_: Any) -> str:
     return input
 
 
-@converter(ops.reshape, ops.flatten, ops.unflatten, ops.squeeze, ops.unsqueeze, quantized=True)
+@converter(
+    ops.reshape, ops.flatten, ops.unflatten, ops.squeeze, ops.unsqueeze, quantized=True, empty=True
+)
 def _reshape(b: OnnxBuilder, *, input: Value, **_: Any) -> str:
     return b.reshape(input, b.result.shape)
 
 
-@converter(ops.permute, quantized=True)
+@converter(ops.permute, quantized=True, empty=True)
 def _permute(b: OnnxBuilder, *, input: Value, permutation: Sequence[int]) -> str:
     return b.transpose(input, (dim % input.rank for dim in permutation))
 
 
-@converter(ops.expand)
+@converter(ops.expand, empty=True)
 def _expand(b: OnnxBuilder, *, input: Value, **_: Any) -> str:
     return b.expand(input, b.result.shape)
 
 
-@converter(ops.slice_tensor)
+@converter(ops.slice_tensor, empty=True)
 def _slice(b: OnnxBuilder, *, input: Value, dim: int, start: Size, stop: Size, **_: Any) -> str:
-    shift = input.shape[dim] if isinstance(start, int) and start < 0 else 0
+    env = env_of(b.node.graph.owning_module)
+    shift = input.shape[dim] * env.minimum(1, env.maximum(0, -start))  # if it counts from the end
     return b.narrow(input, dim, start + shift, stop + shift)
 
 
@@ -111,6 +115,13 @@ def _pads_outward(node: fx.Node) -> str | None:
 
 @converter(ops.pad, requires=[_pads_outward, has_dims])
 def _pad(b: OnnxBuilder, *, input: Value, pad: Sequence[Size], mode: str, value: Any) -> str:
+    for size, before, after in zip(reversed(input.shape), pad[::2], pad[1::2], strict=False):
+        for cells in (before, after, before + after) if mode == "constant" else ():
+            b.at_least(size + cells, 1)  # a crop leaves something
+        for cells in () if mode == "constant" else (before, after):
+            b.at_least(cells, 0)
+            if mode != "replicate":
+                b.at_least(size, cells + int(mode == "reflect"))
     unpadded = [0] * (input.rank - len(pad) // 2)
     amounts = b.ints([*unpadded, *pad[::2][::-1], *unpadded, *pad[1::2][::-1]])
     kind = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)

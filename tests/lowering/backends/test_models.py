@@ -16,7 +16,7 @@ FAMILIES = {
     "cuda": "torchvision/resnet18 torchvision/vit hf/bert hf/llama",
     "onnx": "torchvision/resnet18 hf/bert hf/llama nn/gru",
 }
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore", "error::lowering.kit.fallback.FallbackWarning")
 
 
 @pytest.mark.parametrize("case", PARAMETERS)
