@@ -17,6 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from acc import acc_ops as _built_in_ops  # noqa: F401  (fills the table)
+from acc.capture.options import Target
 from acc.capture.record import spellings
 from acc.capture.record.extensions import MAPPINGS, Mapping
 from acc.errors import UsageError
@@ -84,7 +85,7 @@ def register_custom_acc_mapper_fn(
     return register
 
 
-def _function(target: spellings.Target) -> Any:
+def _function(target: Target) -> Any:
     return getattr(Tensor, target[1], None) if target[0] == "call_method" else target[1]
 
 

@@ -12,17 +12,16 @@ from torch import Tensor, fx, nn
 
 from acc.calls import autocast
 from acc.calls.convention import Convention, Signature
-from acc.capture.record import attributes
+from acc.capture.record import attributes, interface
 from acc.capture.record.replay import replay
 from acc.errors import UsageError
 from acc.ir import codec, metadata, structure
-from acc.ir.registry import active
-from acc.torch_private import own_tensors
+from acc.torch_private import MODULE_TABLES, Convertible, own_tensors
 
-_MODULE_STATE = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+_MODULE_STATE = frozenset(vars(nn.Module())) - {*MODULE_TABLES}
 
 
-class TracedModule(fx.GraphModule):
+class TracedModule(Convertible, fx.GraphModule):
     """A graph, called as the model was. `convention` guards each call and rebuilds its result."""
 
     convention: Convention
@@ -53,11 +52,14 @@ class TracedModule(fx.GraphModule):
     def _guarded_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         convention = self.convention
         inputs, found = convention.enter(args, kwargs)
-        if active.recording is None and not convention.autocast:
+        recorder = interface.current()
+        if recorder is None and not convention.autocast:
             outputs = self.run_graph(*inputs)
         else:
             with autocast.switched(convention.autocast, on=False):  # the casts are nodes
-                outputs = replay(self, inputs) if active.recording else self.run_graph(*inputs)
+                outputs = (
+                    replay(recorder.tape, self, inputs) if recorder else self.run_graph(*inputs)
+                )
         return outputs if convention.returns_result else convention.leave(outputs, found)
 
     def objects(self) -> dict[str, Any]:
@@ -81,8 +83,8 @@ class TracedModule(fx.GraphModule):
         twin.meta = dict(self.meta)
         return twin
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> TracedModule:
-        """`.to()` and its like. The guards follow, and the model keeps its own weights."""
+    def before_conversion(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """The guards follow, and the model keeps its own weights."""
         convention = self.convention.copy()
         old = {(t.dtype, t.device) for t in (*self.parameters(), *self.buffers())}
         old |= {(p.dtype, p.device or torch.device("meta")) for p in convention.tensor_patterns()}
@@ -94,7 +96,7 @@ class TracedModule(fx.GraphModule):
             device: new.device for (_, device), new in probes.items() if new.device != device
         }
         if not dtypes and not devices:
-            return super()._apply(fn, recurse)
+            return
         if dtypes and convention.dtype_read_at:
             raise UsageError(
                 "the graph cannot change dtype, because the model read a dtype while it was traced",
@@ -119,7 +121,6 @@ class TracedModule(fx.GraphModule):
                 metadata.set_described(node, meta._replace(dtype=dtypes[meta.dtype]))
         self.convention = convention
         self.recompile()
-        return super()._apply(fn, recurse)
 
     def _stop_sharing(self) -> None:
         """torch converts a parameter in place, which would convert half of the model too."""

@@ -15,13 +15,13 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc.acc_ops._arguments import Ints
 from acc.acc_utils import build_raw_tensor_meta
-from acc.ir.registry import acc_op, maps, maps_module, named, recording
+from acc.ir.registry import acc_op, maps, maps_module, named, tracing
 
 _Op = Callable[..., Tensor]
 
 
 def _out_type(scale: Any, zero_point: Any, dtype: torch.dtype | None = None) -> TensorMetadata:
-    with recording().paused():
+    with tracing().paused():
         scale, zero_point = (x.item() if isinstance(x, Tensor) else x for x in (scale, zero_point))
     qparams = {"scale": scale, "zero_point": zero_point}
     return build_raw_tensor_meta(dtype=dtype, qparams=qparams)
@@ -115,11 +115,11 @@ quantized_mul = _arithmetic("mul")
 
 def _unpacked(unpack: Callable[[], Any]) -> dict[str, Any]:
     """The weight and bias inside a packed object, named after the module that holds it."""
-    with recording().paused():
+    with tracing().paused():
         tensors = dict(zip(("weight", "bias"), unpack(), strict=True))
     for role, tensor in tensors.items():
         if tensor is not None:
-            recording().name_constant(tensor, role)
+            tracing().name_constant(tensor, role)
     return tensors
 
 
@@ -153,7 +153,7 @@ def quantized_conv2d(
 
 
 def _conv2d(input: Tensor, packed: Any, scale: float, zero_point: int) -> Tensor:
-    with recording().paused():
+    with tracing().paused():
         geometry: dict[str, Any] = {"groups": packed.groups()}
         geometry |= {n: tuple(getattr(packed, n)()) for n in ("stride", "padding", "dilation")}
     return quantized_conv2d(

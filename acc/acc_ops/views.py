@@ -255,7 +255,9 @@ def view_as_real(*, input: Tensor) -> Tensor:
 def view_as_complex(*, input: Tensor) -> Tensor:
     """A copy where the pairs are not adjacent, so that a pass is free to change the layout."""
     adjacent = input.stride(-1) == 1 and not any(stride % 2 for stride in input.stride()[:-1])
-    return torch.view_as_complex(input if adjacent else input.contiguous())
+    return torch.view_as_complex(
+        input if adjacent else input.clone(memory_format=torch.contiguous_format)
+    )
 
 
 @maps("real")

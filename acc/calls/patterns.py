@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from acc.ir import inert, structure
-from acc.torch_private import overrides_torch_function
+from acc.torch_private import is_buffer_object, overrides_torch_function
 
 
 class MismatchError(Exception):
@@ -130,7 +130,7 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """What the user has set on a tensor. Names with an underscore are torch's own marks."""
-    marks = ("persistent",) if "_is_buffer" in vars(tensor) else ()  # of an nn.Buffer
+    marks = ("persistent",) if is_buffer_object(tensor) else ()
     return {k: v for k, v in vars(tensor).items() if not k.startswith("_") and k not in marks}
 
 

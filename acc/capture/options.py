@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from acc.capture.record.spellings import Target
+Target = tuple[str, Any]  # fx's (op, target), such as ("call_method", "relu")
 
 
 @dataclass(frozen=True)

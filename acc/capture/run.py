@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import keyword
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -17,18 +18,20 @@ from acc.calls.convention import Convention, first_places, name_arguments, signa
 from acc.calls.patterns import ContainerPattern, Pattern, ValuePattern, attributes_of, pattern_of
 from acc.calls.results import Given, Literal, Template
 from acc.calls.stand_ins import forward_of, module_behind
+from acc.capture import patches
 from acc.capture.options import Options
-from acc.capture.python import patches, reach, rewriter
+from acc.capture.python import reach, rewriter
 from acc.capture.record import tracked
-from acc.capture.record.attributes import Attributes
-from acc.capture.record.recorder import Recorder
+from acc.capture.record.listener import Checks
+from acc.capture.record.origins import Origin
+from acc.capture.record.recording_mode import RecordingMode
 from acc.capture.record.replay import replay
-from acc.capture.record.tape import Origin, Tape
 from acc.capture.record.templates import template_of
 from acc.capture.state.backups import Backups
 from acc.capture.state.snapshot import Change, Snapshot
 from acc.errors import TraceError
 from acc.ir import metadata, structure
+from acc.ir.registry import activated
 from acc.ir.source import Source
 from acc.torch_private import NORM_LAYERS
 
@@ -46,7 +49,6 @@ class Run:
         backups: Backups,
     ) -> None:
         self.model, self.options, self.snapshot = model, options, snapshot
-        self.tape = Tape(Attributes(model), normalized=options.normalize)
         self.outputs: list[fx.Node] = []
         self.input_origins: list[Origin] = []  # of the tensors in the arguments
         self._tensors: list[tuple[Tensor, Tensor]] = []  # each with its stand-in
@@ -58,9 +60,11 @@ class Run:
         for name in (n for n in options.concrete if not (takes_any or n in signature.parameters)):
             takes = f"the model takes {', '.join(signature.parameters)}"
             raise arguments.usage_error(f"concrete_args has {name!r}, which is no argument", takes)
-        self.recorder = Recorder(self.tape, snapshot, backups, options, named)
+        self.recorder = RecordingMode(model, snapshot, backups, options, named)
+        self.tape = self.recorder.tape
         generators = self.recorder.generators
-        self.convention = self._take_arguments(signature, named)
+        with self.tape.within(source=Source.of_function(forward_of(model))):
+            self.convention = self._take_arguments(signature, named)
         values = list(named.items())  # split again as in the sample, since hooks can tell
         try:
             self._call([value for _, value in values[: len(args)]], dict(values[len(args) :]))
@@ -71,9 +75,7 @@ class Run:
     def _take_arguments(self, signature: inspect.Signature, named: dict[str, Any]) -> Convention:
         """Add the placeholders, and replace the values in `named` by the model's own copies."""
         tape, concrete = self.tape, self.options.concrete
-        function = forward_of(self.model)
-        tape.fixed_source = defined_at = Source.of_function(function)
-        annotations = _annotations(function)
+        annotations = _annotations(forward_of(self.model))
         patterns: dict[str, Pattern] = {}
         for name, value in named.items():
             usable = name.isidentifier() and name.isascii() and not keyword.iskeyword(name)
@@ -93,8 +95,7 @@ class Run:
                 patterns[name] = ValuePattern(parameter.default)
         named |= concrete
         patterns |= {name: ValuePattern(value) for name, value in concrete.items()}
-        tape.fixed_source = None
-        convention = Convention(signature, patterns, inputs, defined_at, autocast.settings())
+        convention = Convention(signature, patterns, inputs, tape.source(), autocast.settings())
         if self.snapshot.compares_identity and len(self._tensors) > 1:
             convention.same_tensors = first_places([tensor for tensor, _ in self._tensors])
         return convention
@@ -132,11 +133,11 @@ class Run:
             torch.no_grad(),
             patches.installed(model, self.snapshot.functions) as undo,
         ):
-            undo.enter_context(rewriter.rewritten(self._functions_to_rewrite(), recorder.checks))
-            with recorder.running(), self.options.observer():
+            undo.enter_context(rewriter.rewritten(self._functions_to_rewrite(), Checks(recorder)))
+            with recorder.running(sys._getframe()), self.options.observer():
                 try:
                     if self.options.replay and type(model).__mro__[1] is fx.GraphModule:
-                        self.result = replay(model, [*args, *kwargs.values()])  # type: ignore[arg-type]
+                        self.result = replay(self.tape, model, [*args, *kwargs.values()])  # type: ignore[arg-type]
                     else:
                         self.result = patches.rebound(model)(*args, **kwargs)
                 except Exception:
@@ -145,7 +146,11 @@ class Run:
         if recorder.tape.failure is not None:
             raise recorder.tape.failure from None
         self._refuse_strangers()
-        with recorder.activated(recorder), recorder.watch.lifted():
+        with (
+            activated(recorder),
+            recorder.watch.lifted(),
+            self.tape.within(source=self.convention.defined_at),
+        ):
             self._describe_results()
 
     def _functions_to_rewrite(self) -> list[FunctionType]:
@@ -178,14 +183,13 @@ class Run:
 
     def _describe_results(self) -> None:
         convention, tape = self.convention, self.tape
-        tape.fixed_source = convention.defined_at
         self._existing: dict[int, Template] = {
             id(given): Given(index)
             for index, (given, _, _) in enumerate(self._given)
             if not isinstance(given, tuple)
         }
-        if tape.last_tuple and tape.last_tuple[0] is self.result and not self.options.flat_outputs:
-            self.outputs.append(tape.last_tuple[1])
+        if not self.options.flat_outputs and (whole := tape.node_of_tuple(self.result)):
+            self.outputs.append(whole)
         else:
             convention.result = self.template(self.result, self.outputs)
         for index, (given, before, pattern) in enumerate(self._given):
@@ -198,7 +202,7 @@ class Run:
         convention.dtype_read_at = self.recorder.dtype_read_at
 
     def template(self, value: Any, outputs: list[fx.Node]) -> Template:
-        with self.recorder.activated(self.recorder):
+        with activated(self.recorder):
             return template_of(value, self.tape, outputs, self._known)
 
     def _known(self, value: Any) -> Template | None:

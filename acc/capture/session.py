@@ -12,10 +12,9 @@ from torch import Tensor, fx, nn
 
 from acc.calls.convention import Convention, State
 from acc.calls.patterns import pattern_of, tensor_patterns
+from acc.capture import patches, settle
 from acc.capture.options import Options
-from acc.capture.python import patches
 from acc.capture.run import Run
-from acc.capture.state import settle
 from acc.capture.state.backups import Backups, PythonRng, rng_preserved
 from acc.capture.state.settings import settings_preserved
 from acc.capture.state.snapshot import Change, Snapshot

@@ -13,11 +13,13 @@ A mapper returns NotImplemented to leave the call in the graph as it is.
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import enum
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, cast
@@ -72,24 +74,45 @@ MODULE_MAPPERS: dict[str, Callable[..., Any]] = {}
 
 
 class Recording(Protocol):
-    """What ops and mappers may ask of the trace in progress."""
+    """What takes a call of an acc op in place of running it: a trace, or a pass's builder."""
 
     def record(self, op: Op, kwargs: dict[str, Any]) -> Any: ...
 
+
+class Tracing(abc.ABC):
+    """What ops and mappers may ask of the trace in progress."""
+
+    @abc.abstractmethod
+    def record(self, op: Op, kwargs: dict[str, Any]) -> Any:
+        """Run one acc op on real values, and add its node."""
+
+    @abc.abstractmethod
     def name_constant(self, tensor: Tensor, role: str) -> None: ...
 
-    def paused(self) -> AbstractContextManager[None]: ...
+    @abc.abstractmethod
+    def paused(self) -> AbstractContextManager[None]:
+        """Run torch calls unrecorded and unwatched."""
 
 
 class _Active(threading.local):
-    recording: Any = None
+    recording: Recording | None = None
 
 
 active = _Active()
 
 
-def recording() -> Recording:
-    return cast(Recording, active.recording)
+@contextlib.contextmanager
+def activated(recording: Recording | None) -> Iterator[None]:
+    previous, active.recording = active.recording, recording
+    try:
+        yield
+    finally:
+        active.recording = previous
+
+
+def tracing() -> Tracing:
+    """For a mapper that only a trace calls."""
+    return cast(Tracing, active.recording)
 
 
 def acc_op(*spellings: str, traits: Trait = Trait.NONE) -> Callable[[Function], Function]:

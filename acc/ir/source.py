@@ -50,7 +50,7 @@ class Source:
         """Where `function` is defined, or the caller's line if that is inside torch."""
         function = inspect.unwrap(function)
         code = getattr(function, "__code__", None)
-        if code is None or _is_library(getattr(function, "__module__", None)):
+        if code is None or is_library(getattr(function, "__module__", None)):
             return cls.of_caller()
         return cls(code.co_filename, code.co_firstlineno, code.co_name)
 
@@ -58,10 +58,10 @@ class Source:
 def user_frame() -> FrameType:
     """The innermost frame that is neither torch's nor ours."""
     frame = sys._getframe(1)
-    while frame.f_back and _is_library(frame.f_globals.get("__name__")):
+    while frame.f_back and is_library(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame
 
 
-def _is_library(module_name: str | None) -> bool:
+def is_library(module_name: str | None) -> bool:
     return module_name is not None and module_name.partition(".")[0] in _NOT_THE_USER

@@ -27,6 +27,11 @@ ScriptMethod = torch._C.ScriptMethod
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 
+# The names of calls that a mode sees: those that ask what no call of a graph can change, and
+# those that switch a mode of torch's own.
+SETTLED_QUERIES = frozenset({"_version", "_has_compatible_shallow_copy_type", "_parse_to"})
+MODE_SWITCHES = frozenset({"_set_grad_enabled", "_enter_autocast", "_exit_autocast"})
+
 # (owner, name) of the calls into C++ that make up `torch.vmap`, which no mode sees.
 VMAP_PRIMITIVES = [
     (_vmap, name)
@@ -55,6 +60,27 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
             return
         with _python_dispatch._pop_mode_temporarily():
             yield
+
+
+class Convertible(nn.Module):
+    """A module that hears of `.to()`, `.half()` and their like."""
+
+    def before_conversion(self, fn: Callable[[Tensor], Tensor]) -> None:
+        """`fn` is about to be applied to each parameter and buffer."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.before_conversion(fn)
+        return super()._apply(fn, recurse)
+
+
+def without_torchs_own(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a function of `torch.nn.functional` that bear on its result."""
+    return {name: value for name, value in kwargs.items() if name != "_stacklevel"}
+
+
+def is_buffer_object(tensor: Tensor) -> bool:
+    """Whether `nn.Buffer` made it."""
+    return "_is_buffer" in vars(tensor)
 
 
 def inside_vmap() -> bool:

@@ -20,6 +20,7 @@ from acc import acc_ops
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from acc.capture.record import spellings
 from acc.ir.registry import OPS, Op, active
+from acc.torch_private import without_torchs_own
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
 from passes.shapes.sizes import product
@@ -80,7 +81,7 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A torch function on abstract tensors. In place or not, the shape is the same."""
     spelling = spellings.lookup(function)
     options = {
-        name: v for name, v in kwargs.items() if name not in ("inplace", "_stacklevel", "out")
+        name: v for name, v in without_torchs_own(kwargs).items() if name not in ("inplace", "out")
     }
     mapped = spelling and spelling.bind(args, options)
     if not mapped or (result := mapped()) is NotImplemented:

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from acc.capture.python import checks, patches, reach, rewriter
+from acc.capture import patches
+from acc.capture.python import checks, reach, rewriter
 from acc.ir import metadata
 from acc.ir.source import Source
 

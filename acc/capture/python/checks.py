@@ -4,27 +4,17 @@ from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
 import functools
-import sys
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from acc import acc_ops
-from acc.capture.python import syntax
-from acc.capture.python.rewriter import Check, Site, Unobserved
-from acc.capture.record import tracked
-from acc.ir import facts, metadata, structure
-from acc.ir.registry import active
-from acc.ir.source import Source, user_frame
-
-if TYPE_CHECKING:
-    from acc.capture.record.recorder import Recorder
-    from acc.capture.record.tape import Tape
+from acc.capture.python.rewriter import Site
+from acc.ir import facts, metadata
+from acc.ir.source import Source
 
 
 class ConditionalExceptionWrapper(nn.Module):
@@ -42,9 +32,7 @@ class ConditionalExceptionWrapper(nn.Module):
         self.eval()
 
     def forward(self, condition: Any, variables: dict[str, Any]) -> None:
-        if active.recording is not None:
-            active.recording.checks.replay(self, condition, variables)
-        elif bool(condition) is self.when:
+        if bool(condition) is self.when:
             self.fail(**variables)
 
     def __reduce__(self) -> Any:
@@ -96,88 +84,6 @@ def wrapper_for(
 
 def wrapper_name(wrapper: ConditionalExceptionWrapper) -> str:
     return f"_conditional_exception_wrapper_{wrapper.error.__name__}"
-
-
-@dataclass
-class _OpenCheck:
-    checks: Checks
-    site: Site
-    frame: FrameType
-
-    @property
-    def kind(self) -> str:
-        return self.site.kind
-
-    def defers(self) -> bool:
-        """Whether a comparison made now is the condition's own, and not a helper function's."""
-        return user_frame() is self.frame
-
-    def fails(self, condition: Any, when: bool) -> bool:
-        truth = self.checks.truth_of(condition)
-        if bool(tracked.plain(truth)) is when:
-            return bool(truth) is when
-        if self.checks.recorder.options.keep_constant_checks or isinstance(truth, tracked.Bool):
-            wrapper, variables = wrapper_for(self.site, when, sys._getframe(1), _varies)
-            self.checks.add(wrapper, truth, variables)
-        return False
-
-
-def _varies(value: Any) -> bool:
-    if not isinstance(value, Tensor | tracked.Number | tuple | list | dict):
-        return False
-    return any(isinstance(leaf, Tensor | tracked.Number) for leaf in structure.leaves(value))
-
-
-class Checks:
-    """Listens to rewritten code on behalf of a recorder."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self.tape: Tape = recorder.tape
-
-    @contextlib.contextmanager
-    def check(self, site: Site) -> Iterator[Check]:
-        if active.recording is not self.recorder or self._may_be_caught():
-            yield Unobserved()  # its conditions become ordinary guards
-            return
-        outer, self.tape.check = self.tape.check, _OpenCheck(self, site, user_frame())
-        try:
-            yield self.tape.check
-        finally:
-            self.tape.check = outer
-
-    def _may_be_caught(self) -> bool:
-        frame: FrameType | None = sys._getframe(1)
-        while frame and (name := frame.f_globals.get("__name__", "")) != "acc.capture.run":
-            ours = name.startswith(("acc.", "torch.", "contextlib"))
-            if not ours and syntax.may_catch(frame):
-                return True
-            frame = frame.f_back
-        return False
-
-    def truth_of(self, condition: Any) -> Any:
-        """A bool, tracked if the graph computes it."""
-        if isinstance(condition, Tensor):
-            return acc_ops.truth(input=condition)
-        if isinstance(condition, tracked.Number):
-            return condition if isinstance(condition, tracked.Bool) else condition != 0
-        return bool(condition)
-
-    def add(self, wrapper: ConditionalExceptionWrapper, truth: Any, variables: Any) -> None:
-        attributes = self.tape.attributes
-        attributes.name(wrapper, wrapper_name(wrapper), under=self.tape.module_path)
-        node = self.tape.add("call_module", attributes.use(wrapper), (truth, variables))
-        metadata.set_check(node, wrapper.kind)
-
-    def replay(self, wrapper: ConditionalExceptionWrapper, condition: Any, variables: Any) -> None:
-        """A graph that has a kept check is being traced again."""
-        if bool(tracked.plain(condition)) is wrapper.when:
-            wrapper.fail(**variables)
-        self.add(wrapper.__deepcopy__({}), condition, variables)
-
-    def annotate(self, value: Any, annotation: Any) -> None:
-        if active.recording is self.recorder and isinstance(value, Tensor):
-            self.tape.argument(value, used=False).type = annotation
 
 
 def remove_checks(module: fx.GraphModule, kinds: Collection[str]) -> list[Source]:

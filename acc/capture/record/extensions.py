@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from acc.capture.record.spellings import Target
+from acc.capture.options import Target
 from acc.errors import TraceError
 from acc.ir import facts, metadata
 from acc.ir.registry import OPS

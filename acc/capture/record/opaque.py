@@ -5,22 +5,20 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from acc.calls import autocast
 from acc.capture.record import tracked
+from acc.capture.record.interface import Recorder
 from acc.capture.record.watch import OpaqueCall
 from acc.capture.state.backups import PythonRng
 from acc.ir import metadata, structure
-from acc.ir.registry import OPS
+from acc.ir.registry import OPS, activated
 from acc.shape_impls import shape_impl
 from acc.torch_private import no_torch_function, unbatched
-
-if TYPE_CHECKING:
-    from acc.capture.record.recorder import Recorder
 
 
 class Call:
@@ -65,17 +63,16 @@ def record_opaque(
         run = shape_impl(target if kind == "call_function" and target in OPS else run)
     before = list(structure.leaves((values, named)))
 
-    call = watch.call = OpaqueCall(list(map(unbatched, operands)))
+    call = OpaqueCall(list(map(unbatched, operands)))
     # The call draws afresh on every run, so its draws freeze nothing.
     python_rng = PythonRng(recorder.snapshot.generators)
     try:
-        with recorder.activated(None):
+        with activated(None), watch.during(call):
             result = run(*values, **named)
     except BaseException:
         tape.graph.erase_node(node)
         raise
     finally:
-        watch.call = None
         if call.random:
             recorder.generators.note_draw()
         call.random |= python_rng.restore()
@@ -95,7 +92,7 @@ def record_opaque(
         aliases = metadata.shares_memory(result, operands)
     metadata.note_behaviour(node, aliases=aliases, writes=call.writes, random=call.random)
     if call.writes_outside:
-        recorder.outside_writes.add(node)
+        recorder.note_outside_write(node)
     with no_torch_function():
         return _bind(recorder, node, result)
 

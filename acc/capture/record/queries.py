@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +10,9 @@ from torch import Tensor
 from acc import acc_ops
 from acc.capture.python import syntax
 from acc.capture.record import tracked
+from acc.capture.record.interface import Recorder
 from acc.ir.source import user_frame
-from acc.torch_private import qualified_op_name
-
-if TYPE_CHECKING:
-    from acc.capture.record.recorder import Recorder
+from acc.torch_private import MODE_SWITCHES, SETTLED_QUERIES, qualified_op_name
 
 # These become acc ops even when nothing else is normalized, since guards are built on them.
 SIZES = frozenset("shape size numel nelement __len__ stride is_contiguous".split())
@@ -26,11 +24,11 @@ VALUES = frozenset(
 # The guards on the call settle these, so their answers are constants.
 _RANK = frozenset("dim ndim ndimension".split())
 _DTYPE = frozenset("dtype result_type element_size itemsize".split())
-_SETTLED = frozenset(
+_SETTLED = SETTLED_QUERIES | frozenset(
     "device get_device layout names is_cpu is_cuda is_meta is_mps is_xpu is_xla is_mkldnn "
     "is_nested is_sparse is_sparse_csr is_quantized is_floating_point is_complex is_signed "
-    "is_conj is_inference is_leaf requires_grad grad grad_fn _version can_cast promote_types "
-    "_set_grad_enabled _has_compatible_shallow_copy_type _parse_to __dir__ __hash__".split()
+    "is_conj is_inference is_leaf requires_grad grad grad_fn can_cast promote_types "
+    "__dir__ __hash__".split()
 )
 _AS_TEXT = frozenset("__repr__ __format__".split())
 _AS_MEMORY = frozenset(
@@ -42,6 +40,8 @@ _AUTOGRAD = frozenset("backward grad".split())
 def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> Any:
     """The result of a query, or NotImplemented if the call is not one."""
     tape = recorder.tape
+    if name in MODE_SWITCHES:
+        return func(*args, **kwargs)
     if name in _AUTOGRAD and func.__name__ == name:
         raise tape.refuse(
             "the model computes gradients, and acc compiles inference only",
@@ -53,7 +53,7 @@ def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> 
     if name == "device" and recorder.on_meta:
         return torch.device("cpu")  # so that the graph is one for real inputs
     if name in _DTYPE or (name == "type" and len(args) == 1 and not kwargs):
-        recorder.dtype_read_at = recorder.dtype_read_at or tape.source()
+        recorder.note_dtype_read()
     elif name in _RANK:
         if origin := tape.origin_of(args[0]):
             tape.node(origin)  # the rank of a squeezed tensor is guarded on first use
@@ -66,14 +66,12 @@ def answer(recorder: Recorder, func: Any, name: str, args: Any, kwargs: Any) -> 
         _check_export(recorder, name, args[0])
     elif name not in _SETTLED and not (qualified_op_name(func) or "").startswith("profiler."):
         return NotImplemented
-    if name == "_set_grad_enabled":
-        return func(*args, **kwargs)
     with recorder.paused():
         return func(*tracked.plain(args), **tracked.plain(kwargs))
 
 
 def _elements(recorder: Recorder, tensor: Tensor) -> Any:
-    with recorder:
+    with recorder.resumed():
         hash(tensor.shape)  # the lists' lengths are Python's to see
     return acc_ops.tolist(input=tensor)
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
+from acc.capture.record.tape import Deferred, Tape
 from acc.ir import facts
-from acc.ir.registry import active
 
 
-def replay(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    return _thawed(_Replay(module).run(*inputs))
+def replay(tape: Tape, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    return _thawed(_Replay(tape, module).run(*inputs))
 
 
 def _thawed(value: Any) -> Any:
@@ -27,22 +26,19 @@ def _thawed(value: Any) -> Any:
 
 
 class _Replay(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, tape: Tape, module: fx.GraphModule) -> None:
         super().__init__(module)
+        self._tape = tape
         self.extra_traceback = False
 
     def run_node(self, n: fx.Node) -> Any:
-        tape = active.recording.tape
-        outer = tape.fixed_source, tape.called, tape.check
-        tape.fixed_source = facts.source.get(n, tape.fixed_source)
-        tape.called = facts.called.get(n, "")
+        tape = self._tape
+        source, check = facts.source.get(n, tape.place.source), tape.place.check
         # A condition stays symbolic until its guard or check, which says whose it is.
         if n in facts.check or isinstance(facts.value.get(n), bool):
-            tape.check = types.SimpleNamespace(kind=facts.check.get(n), defers=lambda: True)
-        try:
+            check = Deferred(facts.check.get(n))
+        with tape.within(source=source, called=facts.called.get(n, ""), check=check):
             result = super().run_node(n)
-        finally:
-            tape.fixed_source, tape.called, tape.check = outer
         if isinstance(result, Tensor) and n.op != "output" and tape.is_computed(result):
             node = tape.argument(result, used=False)
             node.meta = {k: v for k, v in n.meta.items() if k not in _PER_TRACE} | node.meta

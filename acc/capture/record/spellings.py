@@ -13,12 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acc.capture.options import Target
 from acc.errors import UsageError
 from acc.ir.registry import OPS, SPELLINGS
 from acc.ir.source import Source
 from acc.torch_private import qualified_op_name
-
-Target = tuple[str, Any]  # fx's (op, target), such as ("call_method", "relu")
 
 _NAMESPACES = {
     "torch": torch,

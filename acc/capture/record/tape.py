@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -16,10 +17,11 @@ from acc import acc_ops
 from acc.calls.results import build_object
 from acc.capture.record import tracked
 from acc.capture.record.attributes import Attributes
+from acc.capture.record.origins import Element, Origin
 from acc.capture.record.templates import template_of
 from acc.errors import TraceError
-from acc.ir import facts, metadata, structure
-from acc.ir.registry import Trait
+from acc.ir import facts, inert, metadata, structure
+from acc.ir.registry import Recording, Trait, active
 from acc.ir.source import Source
 from acc.torch_private import no_torch_function, storage_of
 
@@ -28,18 +30,34 @@ _LITERALS = frozenset(
 )
 
 
-@dataclass(eq=False)
-class Element:
-    """A part of a node's result. It gets a node of its own only if the model uses it."""
+class Condition(Protocol):
+    """One that is being evaluated, and that a node will decide in Python's place."""
 
-    whole: Origin
-    key: Any
-    described: facts.Described
-    value: Any  # if it has no tensors
-    node: fx.Node | None = None
+    @property
+    def kind(self) -> str | None:
+        """That of the model's own check, if it is one."""
+
+    def defers(self) -> bool:
+        """Whether a comparison made now stays a tracked value."""
 
 
-Origin = fx.Node | Element
+@dataclass(frozen=True)
+class Deferred:
+    """A condition in which every comparison stays a tracked value."""
+
+    kind: str | None = None
+
+    def defers(self) -> bool:
+        return True
+
+
+class Place(NamedTuple):
+    """Where in the model's code the tape is."""
+
+    module_path: str = ""
+    called: str = ""  # the outermost torch function that is running
+    source: Source | None = None  # in place of the running line
+    check: Condition | None = None
 
 
 @dataclass
@@ -51,28 +69,44 @@ class Memory:
 
 
 class Tape:
-    def __init__(self, attributes: Attributes, *, normalized: bool) -> None:
+    def __init__(self, recording: Recording, attributes: Attributes, *, normalized: bool) -> None:
         self.graph = fx.Graph()
         self.attributes = attributes
         self.normalized = normalized
-        self.module_path = ""
-        self.called = ""
+        self.place = Place()
         self.failure: TraceError | None = None
-        self.fixed_source: Source | None = None  # set while an existing graph is replayed
-        self.check: Any = None  # the rewritten check whose condition is being evaluated
         self.from_inputs: set[fx.Node] = set()  # nodes that depend on an input's elements
         self.from_sizes: set[fx.Node] = set()  # nodes that depend on an input's sizes
         self.read_later: list[Origin] = []  # tracked numbers that a later trace read
-        self.last_tuple: tuple[Any, fx.Node] | None = None
         self.strangers: list[tuple[weakref.ref[Tensor], Source]] = []
+        self._recording = weakref.ref(recording)  # a library's cache may keep a tracked number
+        self._last_tuple: tuple[int, list[weakref.ref[Tensor]], fx.Node] | None = None
         self._origins: dict[int, tuple[Callable[[], Any], Origin]] = {}
         self._adopted: dict[int, tuple[Callable[[], Any], Origin]] = {}
         self._memory: dict[int, tuple[weakref.ref[Any], Memory]] = {}
         self._guards_on_use: dict[fx.Node, Callable[[], None]] = {}
         self._pinned: set[fx.Node] = set()
 
+    @contextlib.contextmanager
+    def within(self, **changes: Any) -> Iterator[None]:
+        """Change some fields of `place` for a while."""
+        outer, self.place = self.place, self.place._replace(**changes)
+        try:
+            yield
+        finally:
+            self.place = outer
+
     def source(self) -> Source:
-        return self.fixed_source or Source.of_caller(self.module_path)
+        return self.place.source or Source.of_caller(self.place.module_path)
+
+    def tracks(self, origin: Origin) -> bool:
+        """Whether this thread is recording on this tape, for a tracked number that is read."""
+        if active.recording is None:
+            return False
+        if active.recording is not self._recording():
+            self.read_later.append(origin)
+            return False
+        return True
 
     def refuse(self, what: str, hint: str) -> TraceError:
         """An error that ends the trace even if the model, or C++, catches it."""
@@ -90,8 +124,8 @@ class Tape:
             op, target, self.argument(tuple(args)), self.argument(kwargs or {}), name
         )
         metadata.set_source(node, self.source())
-        if self.called and op.startswith("call_"):
-            facts.called[node] = self.called
+        if self.place.called and op.startswith("call_"):
+            facts.called[node] = self.place.called
         operands = node.all_input_nodes
         if op == "placeholder" or not self.from_inputs.isdisjoint(operands):
             (self.from_sizes if target is acc_ops.size else self.from_inputs).add(node)
@@ -114,9 +148,8 @@ class Tape:
             origin.node = origin.node or self._extract(origin)
             return origin.node
         if used and (emit := self._guards_on_use.pop(origin, None)):
-            check, self.check = self.check, None  # it must outlive a check that is removed
-            emit()
-            self.check = check
+            with self.within(check=None):  # it must outlive a check that is removed
+                emit()
         return origin
 
     def element(self, whole: Origin, key: Any, value: Any) -> Element:
@@ -157,10 +190,10 @@ class Tape:
         what = what or ("a tensor's value" if node in facts.from_values else "a size")
         kwargs = {"value": node, "expected": expected, "what": what, "at": str(self.source())}
         guard = self.add("call_function", acc_ops.guard, (), kwargs)
-        if self.check is None or self.check.kind is None:
+        if self.place.check is None or self.place.check.kind is None:
             self._pinned.add(node)
         else:
-            metadata.set_check(guard, self.check.kind)
+            metadata.set_check(guard, self.place.check.kind)
 
     def guard_length(self, node: fx.Node, length: int, what: str) -> None:
         self.guard(self.call(acc_ops.scalar, length, op="len", operands=(node,)), length, what)
@@ -173,7 +206,7 @@ class Tape:
         return self.bind(value, self.call(acc_ops.scalar, value, op=name, operands=operands))
 
     def _decide(self, value: bool, origin: Origin) -> Any:
-        if self.check is not None and self.check.defers():
+        if self.place.check is not None and self.place.check.defers():
             return tracked.Bool(value, origin, self)
         self.guard(origin, value, _condition(self.node(origin)))
         return value
@@ -209,6 +242,19 @@ class Tape:
         with no_torch_function():
             if memory := self.memory(tensor, made_here=made_here):
                 memory.views[_geometry(tensor)] = origin
+
+    def note_tuple(self, result: tuple[Any, ...], node: fx.Node) -> None:
+        """If the model returns it as it is, the graph need not take it apart."""
+        parts = inert.items(result)
+        if all(isinstance(part, Tensor) for part in parts):
+            self._last_tuple = (id(result), list(map(weakref.ref, parts)), node)
+
+    def node_of_tuple(self, value: Any) -> fx.Node | None:
+        if self._last_tuple is None or not isinstance(value, tuple):
+            return None
+        identity, parts, node = self._last_tuple
+        held = [id(part()) for part in parts]
+        return node if id(value) == identity and held == list(map(id, inert.items(value))) else None
 
     def memory(self, tensor: Tensor, *, made_here: bool | None = None) -> Memory | None:
         """The record of a tensor's storage. Passing `made_here` starts one if there is none."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Set, ValuesView
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor, fx
 
@@ -12,13 +12,20 @@ from acc.calls.results import Build, Literal, Output, Template
 from acc.capture.record import tracked
 from acc.ir import inert, structure
 
-if TYPE_CHECKING:
-    from acc.capture.record.tape import Tape
+
+class Nodes(Protocol):
+    """What a template needs of the tape."""
+
+    def argument(self, value: Any, *, used: bool = True) -> Any: ...
+
+    def is_computed(self, tensor: Tensor) -> bool: ...
+
+    def refuse(self, what: str, hint: str) -> Exception: ...
 
 
 def template_of(
     value: Any,
-    tape: Tape,
+    tape: Nodes,
     outputs: list[fx.Node],
     existing: Callable[[Any], Template | None] = lambda value: None,
     path: structure.Path = ("the result",),
@@ -51,7 +58,7 @@ def template_of(
     return Build(inert.class_of(value), templates)
 
 
-def _hides_results(value: Any, tape: Tape) -> bool:
+def _hides_results(value: Any, tape: Nodes) -> bool:
     if isinstance(value, Iterator):
         return True
     held = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]

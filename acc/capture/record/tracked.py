@@ -11,24 +11,35 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from acc.capture.python import syntax
+from acc.capture.record.origins import Origin
 from acc.ir.inert import Disguised
-from acc.ir.registry import active
 from acc.ir.source import user_frame
 from acc.torch_private import register_as_dict
 
-if TYPE_CHECKING:
-    from acc.capture.record.tape import Origin, Tape
+
+class Tracker(Protocol):
+    """What a tracked value needs of the tape that made it."""
+
+    def tracks(self, origin: Origin) -> bool: ...
+
+    def guard(self, origin: Origin, expected: Any) -> None: ...
+
+    def scalar(self, name: str, operands: tuple[Any, ...], value: Any) -> Any: ...
+
+    def element(self, whole: Origin, key: Any, value: Any) -> Origin: ...
+
+    def bind(self, value: Any, origin: Origin) -> Any: ...
 
 
 class Number(Disguised):
-    def __init__(self, value: Any, origin: Origin, tape: Tape) -> None:
+    def __init__(self, value: Any, origin: Origin, tape: Tracker) -> None:
         self.value, self.origin, self.tape = value, origin, tape
 
     @property  # type: ignore[misc]
@@ -38,12 +49,7 @@ class Number(Disguised):
     @property
     def live(self) -> bool:
         """Whether the trace that made it is the one that this thread is recording."""
-        if active.recording is None:
-            return False
-        if self.tape is not active.recording.tape:
-            self.tape.read_later.append(self.origin)
-            return False
-        return True
+        return self.tape.tracks(self.origin)
 
     def pin(self) -> Any:
         if self.live:
@@ -182,7 +188,7 @@ class Size(Disguised, tuple[Any, ...]):
     """A `torch.Size` of tracked numbers."""
 
     origin: Origin | None = None  # set on a whole size, which a tracked number can index
-    tape: Tape
+    tape: Tracker
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -7,7 +7,9 @@ turn an input into a constant.
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,8 +36,16 @@ class Watch(DispatchMode):
     def __init__(self, tape: Tape, backups: Backups) -> None:
         super().__init__()
         self.tape, self.backups = tape, backups
-        self.call: OpaqueCall | None = None
+        self._call: OpaqueCall | None = None
         self._process = os.getpid()
+
+    @contextlib.contextmanager
+    def during(self, call: OpaqueCall) -> Iterator[None]:
+        self._call = call
+        try:
+            yield
+        finally:
+            self._call = None
 
     def before_write(self, tensor: Tensor) -> bool:
         """Save `tensor` if it outlives the trace. Returns whether it does."""
@@ -53,15 +63,15 @@ class Watch(DispatchMode):
             operands = structure.tensors_in((args, kwargs))
             for tensor in written_operands(func, args, kwargs):
                 outside = self.before_write(tensor)
-                if self.call and (outside or metadata.shares_memory(tensor, self.call.operands)):
-                    self.call.writes = True
-                    self.call.writes_outside |= outside
+                if self._call and (outside or metadata.shares_memory(tensor, self._call.operands)):
+                    self._call.writes = True
+                    self._call.writes_outside |= outside
             result = func(*args, **kwargs)
-            if self.call is None:
+            if self._call is None:
                 self._check_missed(func, operands, result)
             else:
-                self.call.random |= torch.Tag.nondeterministic_seeded in func.tags
-                self._check_hidden_operands(self.call, operands)
+                self._call.random |= torch.Tag.nondeterministic_seeded in func.tags
+                self._check_hidden_operands(self._call, operands)
             if "lift_fresh" in func.__name__ or not metadata.shares_memory(result, operands):
                 for tensor in structure.tensors_in(result):
                     self.tape.memory(tensor, made_here=True)

@@ -46,6 +46,7 @@ class Backups:
             if storage.nbytes() != old.nbytes():
                 storage.resize_(old.nbytes())
             storage.copy_(old)
+        self._storages.clear()  # the copies may be large, and the tape outlives the trace
         for tensor, old_data in self._geometries.values():
             tensor.data = old_data
         for tensor, version in reversed(self._versions):  # views share one count

@@ -19,9 +19,10 @@ from torch import nn
 from acc import torch_private
 from acc.calls.stand_ins import module_behind
 from acc.capture.python.reach import is_users, names_in
-from acc.capture.python.shadows import SHADOWS
 from acc.capture.record import extensions, tracked
+from acc.capture.record.interface import Recorder, current
 from acc.capture.record.opaque import Call, record_opaque
+from acc.capture.shadows import SHADOWS
 from acc.ir.registry import MODULE_MAPPERS, active
 from acc.ir.source import user_frame
 
@@ -104,9 +105,9 @@ def _scopes(model: Any, functions: Iterable[FunctionType]) -> list[dict[str, Any
 def _intercepted(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if active.recording is None:
+        if (recorder := current()) is None:
             return original(*args, **kwargs)
-        return handler(active.recording, original, args, kwargs)
+        return handler(recorder, original, args, kwargs)
 
     return call
 
@@ -129,14 +130,14 @@ def _mapped_globals(functions: Iterable[FunctionType]) -> list[tuple[dict[str, A
     return list(found.values())
 
 
-def _is_compiling(recorder: Any, original: Any, args: Any, kwargs: Any) -> bool:
+def _is_compiling(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> bool:
     """Libraries then skip their data-dependent shortcuts. The user's code runs as in eager."""
     caller = sys._getframe(2)
     in_transformers = caller.f_globals.get("__name__", "").startswith("transformers.")
     return in_transformers or not is_users(caller.f_code)
 
 
-def _new_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _new_generator(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     generator = original(*args, **kwargs)
     if all(seed is None for seed in (*args, *kwargs.values())) and is_users(user_frame().f_code):
         raise recorder.tape.refuse(
@@ -147,43 +148,45 @@ def _new_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
     return generator
 
 
-def _call_module(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_module(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     return recorder.call_module(args[0], functools.partial(original, args[0]), args[1:], kwargs)
 
 
-def _call_mapped_forward(mapper: Any, recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_mapped_forward(
+    mapper: Any, recorder: Recorder, original: Any, args: Any, kwargs: Any
+) -> Any:
     result = mapper(*args, **kwargs)
     return original(*args, **kwargs) if result is NotImplemented else result
 
 
-def _set_attribute(recorder: Any, original: Any, args: Any, kwargs: Any) -> None:
-    recorder.written_at[args[1]] = recorder.tape.source()
+def _set_attribute(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> None:
+    recorder.note_attribute_write(args[1])
     original(*args, **kwargs)
 
 
-def _call_script(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_script(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     function, *rest = args
     target = Call(function, function.name)
     return record_opaque(recorder, "call_function", target, function, tuple(rest), kwargs)
 
 
-def _call_unrecorded(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_unrecorded(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     with recorder.paused():
         return original(*args, **kwargs)
 
 
-def _call_as_written(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_as_written(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     target = Call(original, original.__name__.strip("_"))
     result = record_opaque(recorder, "call_function", target, original, args, kwargs)
     return result.pin() if isinstance(result, tracked.Number) else result
 
 
-def _call_on_generator(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_on_generator(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     recorder.generators.note_draw()
     return _call_as_written(recorder, original, args, kwargs)
 
 
-def _call_mapped_function(recorder: Any, original: Any, args: Any, kwargs: Any) -> Any:
+def _call_mapped_function(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     if not recorder.options.normalize or ("call_function", original) in recorder.options.blocked:
         result = NotImplemented
     else:

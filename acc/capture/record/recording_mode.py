@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -16,18 +18,21 @@ from acc import acc_ops
 from acc.calls import autocast
 from acc.capture.options import Options
 from acc.capture.python import reach, syntax
-from acc.capture.python.checks import Checks
+from acc.capture.python.checks import ConditionalExceptionWrapper
 from acc.capture.record import casts, extensions, queries, spellings, tracked
+from acc.capture.record.attributes import Attributes
+from acc.capture.record.generators import Generators
+from acc.capture.record.interface import Recorder
+from acc.capture.record.listener import Checks
 from acc.capture.record.opaque import record_opaque
 from acc.capture.record.spellings import Spelling
 from acc.capture.record.tape import Tape
 from acc.capture.record.watch import Watch
 from acc.capture.state.backups import Backups
-from acc.capture.state.generators import Generators
 from acc.capture.state.snapshot import Snapshot
 from acc.ir import facts, metadata, structure
-from acc.ir.registry import Op, Trait, active
-from acc.ir.source import Source, user_frame
+from acc.ir.registry import Op, Trait, activated, active
+from acc.ir.source import Source, is_library, user_frame
 from acc.shape_impls import ShapeImpls, shape_impl
 from acc.torch_private import (
     inside_vmap,
@@ -35,6 +40,7 @@ from acc.torch_private import (
     overrides_torch_function,
     storage_of,
     with_torch_function,
+    without_torchs_own,
 )
 
 _Args = tuple[Any, ...]
@@ -45,12 +51,13 @@ _MAY_DO_NOTHING = (acc_ops.contiguous, acc_ops.to_dtype, acc_ops.flatten)
 _NEEDS_STRIDES = frozenset({"view", "view_as"})  # these fail where their op, reshape, copies
 
 
-class Recorder(TorchFunctionMode):
+class RecordingMode(TorchFunctionMode, Recorder):
     def __init__(
-        self, tape: Tape, snapshot: Snapshot, backups: Backups, options: Options, arguments: Any
+        self, model: Any, snapshot: Snapshot, backups: Backups, options: Options, arguments: Any
     ) -> None:
         super().__init__()
-        self.tape, self.snapshot, self.options = tape, snapshot, options
+        self.snapshot, self.options = snapshot, options
+        self.tape = tape = Tape(self, Attributes(model), normalized=options.normalize)
         self.on_meta = any(tensor.is_meta for tensor in structure.tensors_in(arguments))
         self.watch = Watch(tape, backups)
         reachable = (*snapshot.objects.values(), *structure.leaves(arguments))
@@ -58,32 +65,48 @@ class Recorder(TorchFunctionMode):
         self.dtype_read_at: Source | None = None
         self.outside_writes: set[fx.Node] = set()
         self.written_at: dict[Any, Source] = {}  # by attribute name
-        self.checks = Checks(self)
+        self._caller: FrameType | None = None  # of the model
         self._default_device = torch.get_default_device()
         self._twins: set[int] = set()
         self._overwritten: dict[int, Any] = {}  # real memory to which a meta tensor was written
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with self.activated(self), self, self.watch:
-            yield
-
-    @staticmethod
-    @contextlib.contextmanager
-    def activated(recorder: Recorder | None) -> Iterator[None]:
-        previous, active.recording = active.recording, recorder
+    def running(self, caller: FrameType) -> Iterator[None]:
+        """`caller` is the frame that will call the model."""
+        self._caller = caller
         try:
-            yield
+            with activated(self), self, self.watch:
+                yield
         finally:
-            active.recording = previous
+            self._caller = None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        with self.activated(None), no_torch_function(), self.watch.lifted():
+        with activated(None), no_torch_function(), self.watch.lifted():
             yield
 
+    def resumed(self) -> RecordingMode:
+        return self
+
+    def may_be_caught(self) -> bool:
+        frame = inspect.currentframe()
+        while frame and frame is not self._caller:
+            if not is_library(frame.f_globals.get("__name__")) and syntax.may_catch(frame):
+                return True
+            frame = frame.f_back
+        return False
+
     def name_constant(self, tensor: Tensor, role: str) -> None:
-        self.tape.attributes.name(tensor, f"{self.tape.module_path}_{role}")
+        self.tape.attributes.name(tensor, f"{self.tape.place.module_path}_{role}")
+
+    def note_dtype_read(self) -> None:
+        self.dtype_read_at = self.dtype_read_at or self.tape.source()
+
+    def note_attribute_write(self, name: str) -> None:
+        self.written_at[name] = self.tape.source()
+
+    def note_outside_write(self, node: fx.Node) -> None:
+        self.outside_writes.add(node)
 
     # Torch functions
 
@@ -94,19 +117,16 @@ class Recorder(TorchFunctionMode):
         name = spellings.name_of(func)
         if (answer := queries.answer(self, func, name, args, kwargs)) is not NotImplemented:
             return answer
-        outer = self.tape.called
-        self.tape.called = outer or name
-        try:
-            result = NotImplemented
-            if not any(map(overrides_torch_function, types)) or name in queries.SIZES:
-                result = self._normalize(func, name, args, kwargs)
-            if result is NotImplemented:
-                result = self._record_as_written(func, name, args, kwargs)
-        except Exception as error:
-            self._after_failure(name, error, (args, kwargs))
-            raise
-        finally:
-            self.tape.called = outer
+        with self.tape.within(called=self.tape.place.called or name):
+            try:
+                result = NotImplemented
+                if not any(map(overrides_torch_function, types)) or name in queries.SIZES:
+                    result = self._normalize(func, name, args, kwargs)
+                if result is NotImplemented:
+                    result = self._record_as_written(func, name, args, kwargs)
+            except Exception as error:
+                self._after_failure(name, error, (args, kwargs))
+                raise
         return bool(result) if name == "__bool__" else result
 
     def _after_failure(self, name: str, error: Exception, operands: Any) -> None:
@@ -139,9 +159,14 @@ class Recorder(TorchFunctionMode):
                     return NotImplemented
                 if mapping := extensions.MAPPINGS.get(target):
                     return mapping.apply(args, kwargs)
-        if spelling is None or (name in _NEEDS_STRIDES and syntax.may_catch(user_frame())):
+        if spelling is None:
             return NotImplemented
-        kwargs = {key: value for key, value in kwargs.items() if key != "_stacklevel"}
+        if name in _NEEDS_STRIDES and syntax.may_catch(user_frame()):
+            with self:  # other strides could make it fail, and send the model another way
+                if not args[0].is_contiguous():
+                    hash(args[0].stride())
+            return NotImplemented
+        kwargs = without_torchs_own(kwargs)
         destination = kwargs.pop("out", None)
         if kwargs.pop("inplace", False) or spelling.in_place:
             return self._in_place(spelling, name, args, kwargs)
@@ -214,7 +239,6 @@ class Recorder(TorchFunctionMode):
     # Acc ops
 
     def record(self, op: Op, kwargs: _Kwargs) -> Any:
-        """Run one acc op on real values, and add its node."""
         kwargs = op.complete(kwargs)
         if op.traits & Trait.OPAQUE:
             return record_opaque(self, "call_function", op.function, op.run, (), kwargs)
@@ -246,7 +270,7 @@ class Recorder(TorchFunctionMode):
                 if op.traits & Trait.VIEW or metadata.shares_memory(result, [values["input"]]):
                     metadata.note_behaviour(node, aliases=True)
             if outside:
-                self.outside_writes.add(node)
+                self.note_outside_write(node)
             return self._bind(op, node, values["input"] if op.traits & Trait.WRITES else result)
 
     def _run(self, op: Op, values: _Kwargs) -> Any:
@@ -282,7 +306,7 @@ class Recorder(TorchFunctionMode):
         """Whether a call returns its operand, for code that can tell. The answer is guarded."""
         if op.function is acc_ops.contiguous:
             return bool(acc_ops.is_contiguous(**kwargs))
-        self.dtype_read_at = self.dtype_read_at or self.tape.source()
+        self.note_dtype_read()
         with self.paused():
             return op.run(**tracked.plain(kwargs)) is kwargs["input"]
 
@@ -299,7 +323,7 @@ class Recorder(TorchFunctionMode):
                 needed = dtype and casts.is_eligible(value) and value.dtype != dtype
             return acc_ops.to_dtype(input=value, dtype=dtype) if needed else value
 
-        self.dtype_read_at = self.dtype_read_at or self.tape.source()
+        self.note_dtype_read()
         with autocast.switched(autocast.settings(), on=False):
             return self.record(op, {name: cast(value) for name, value in kwargs.items()})
 
@@ -321,11 +345,10 @@ class Recorder(TorchFunctionMode):
             result = tracked.Parts(result)
             result.on_read = functools.partial(tape.node, node)
         if isinstance(result, tuple) and node in facts.tensor_meta:
-            tape.last_tuple = (result, node)
+            tape.note_tuple(result, node)
         return result
 
     def distinct(self, result: Any, operands: list[Any]) -> Any:
-        """A call that returned its own argument may not on other inputs: keep the two apart."""
         if not isinstance(result, Tensor) or not any(result is operand for operand in operands):
             return result
         twin = result.detach()
@@ -334,7 +357,6 @@ class Recorder(TorchFunctionMode):
         return twin
 
     def placed(self, values: Any, op: Op | None = None) -> Any:
-        """With meta inputs, the real weights of a model take part as meta tensors too."""
         if not self.on_meta:
             return values
         tensors = structure.tensors_in(values)
@@ -356,18 +378,17 @@ class Recorder(TorchFunctionMode):
         self, module: nn.Module, call: Callable[..., Any], args: _Args, kwargs: _Kwargs
     ) -> Any:
         tape = self.tape
-        outer, path = tape.module_path, tape.attributes.path_of(module)
-        tape.module_path = outer if path is None else path
-        try:
+        path = tape.attributes.path_of(module)
+        with tape.within(module_path=tape.place.module_path if path is None else path):
+            if isinstance(module, ConditionalExceptionWrapper):
+                return Checks(self).replay(module, *args)
             is_mapped = path != "" and self.options.normalize and extensions.mapping_for(module)
-            if self.is_leaf(module) or is_mapped:
+            if self._is_leaf(module) or is_mapped:
                 target = tape.attributes.use(module)
                 return record_opaque(self, "call_module", target, call, args, kwargs)
             return call(*args, **kwargs)
-        finally:
-            tape.module_path = outer
 
-    def is_leaf(self, module: nn.Module) -> bool:
+    def _is_leaf(self, module: nn.Module) -> bool:
         if isinstance(module, torch.jit.ScriptModule):
             return True
         return (

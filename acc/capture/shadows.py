@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
+from acc.capture.record.interface import current
 from acc.ir import inert
-from acc.ir.registry import active
 
 
 def _len(value: Any) -> Any:
     """The builtin must return a plain int, which would pin the size in `x.view(len(x), -1)`."""
-    if isinstance(value, Tensor) and active.recording is not None and value.dim():
+    if isinstance(value, Tensor) and current() is not None and value.dim():
         return value.shape[0]
     return len(value)
 
 
 def _next(iterator: Any, *default: Any) -> Any:
-    recorder = active.recording
+    recorder = current()
     if recorder is not None and id(iterator) in recorder.snapshot.objects:
         raise recorder.tape.refuse(
             "the model advances an iterator that outlives the call, so one item would be frozen "
