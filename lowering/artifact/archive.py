@@ -9,14 +9,13 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
-from acc.calls.convention import Convention
 from acc.errors import ArchiveError, BuildError, UnsupportedOpError, UsageError
-from acc.ir import codec, facts, metadata
+from acc.ir import codec
 from acc.ir.registry import OPS
 from acc.torch_private import storage_of
-from lowering.artifact import calls, container, nodes, weights
+from lowering.artifact import audit, calls, container, nodes, weights
 from lowering.artifact.container import cannot_load
 from lowering.artifact.files import StrPath
 from lowering.artifact.recipe import DynamicSize, Recipe, Settings
@@ -119,7 +118,10 @@ def _recipe(
     reader = Reader(saved, tensors, classes)
     convention = calls.read(saved["call"], reader)
     graph, objects = nodes.read(saved["nodes"], reader)
-    _check_inputs(path, graph, convention)
+    for pattern in convention.tensor_patterns():
+        _require_device(path, pattern.device)
+    audit.check_inputs(graph, convention)
+    audit.check_calls(codec.decode(codec.encode(graph)))
 
     keys = saved["state_dict"]
     tied = {id(tensors[names[0]]): tuple(typed(n, str) for n in names) for names in keys["used"]}
@@ -144,19 +146,6 @@ def _require_device(path: StrPath, device: torch.device | None) -> None:
     if (device.index or 0) >= count:
         why = f"it was lowered on {device}, which this machine lacks"
         raise cannot_load(path, why, "lower the model on the kind of device that will run it")
-
-
-def _check_inputs(path: StrPath, graph: fx.Graph, convention: Convention) -> None:
-    """Native code trusts the guards on a call, so they must say what the graph assumes."""
-    patterns = convention.tensor_patterns()
-    inputs = [node for node in graph.nodes if node in facts.input_index]
-    if sorted(facts.input_index[node] for node in inputs) != list(range(len(patterns))):
-        raise ValueError("its inputs are not those of its call")
-    for node in inputs:
-        pattern, meta = patterns[facts.input_index[node]], metadata.of_tensor(node)
-        _require_device(path, pattern.device)
-        if (pattern.dtype, pattern.sample_shape) != (meta.dtype, meta.shape):
-            raise ValueError(f"the input {node.name} is not the one of its call")
 
 
 @contextlib.contextmanager

@@ -108,7 +108,7 @@ def _may_turn_float(node: fx.Node) -> bool:
     operands: Any = fx.map_arg(node.kwargs["operands"], symbolic)
     if op == "round" and len(operands) == 1:
         return False
-    return op == "pow" or not all(isinstance(x, int | sympy.Expr) for x in operands)
+    return str(op) == "pow" or not all(isinstance(x, int | sympy.Expr) for x in operands)
 
 
 def set_symbolic(node: fx.Node, result: Any) -> None:
