@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lowering.api import load, lower
+    from lowering.api import load, lower, optimize, restore, stats
     from lowering.artifact.records import Record
     from lowering.debug.comparison import assert_agrees, compare
     from lowering.debug.minimizer import minimize
@@ -37,13 +37,16 @@ __all__ = [
     "load",
     "lower",
     "minimize",
+    "optimize",
     "profile",
     "rank_in",
+    "restore",
+    "stats",
     "write_report",
 ]
 
 _HOMES = {
-    "api": "load lower",
+    "api": "load lower optimize restore stats",
     "artifact.records": "Record",
     "debug.comparison": "assert_agrees compare",
     "debug.minimizer": "minimize",

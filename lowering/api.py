@@ -1,46 +1,71 @@
-"""`lower` and `load`: from a model, or a file, to a faster module that is called alike."""
+"""The ways in: `optimize` speeds up a model in place; `lower` and `load` give a faster module."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from torch import Tensor, nn
+from torch import nn
 
-from acc import acc_tracer, arguments
-from acc.arguments import usage_error
+from acc import arguments
 from acc.capture.options import Options
-from acc.ir import structure
-from acc.ir.registry import OPS
 from lowering.artifact import archive
-from lowering.artifact.recipe import Recipe, Settings, dynamic_sizes
-from lowering.build.pipeline import build, choose_backend, progress
+from lowering.artifact.recipe import Recipe, Settings
+from lowering.build.pipeline import progress
 from lowering.kit.backend import Backend
-from lowering.runtime import verify as verification
-from lowering.runtime.module import LoweredModule, rebuild
+from lowering.runtime import making
+from lowering.runtime.adaptive import stand_in
+from lowering.runtime.adaptive.module_site import Optimization, plain
+from lowering.runtime.adaptive.statistics import Stats
+from lowering.runtime.keywords import NeutralKeywords
+from lowering.runtime.module import LoweredModule
+from lowering.runtime.notices import at_work, warn_if_mostly_pytorch
+from lowering.runtime.reads import Reads
+from lowering.runtime.rebuilding import rebuilt
 from lowering.runtime.refit import state_keys
+from lowering.runtime.store import WeightStore
 from passes import PassManager
-from passes.optimize.cleanup import remove_exceptions
+
+Model = TypeVar("Model", bound=Callable[..., Any])
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """Building makes many objects and little garbage. With transformers imported, one full
-    collection takes as long as all the passes."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def optimize(
+    model: Model, *, backend: str | Backend = "auto", precision: str | None = None
+) -> Model:
+    """Speed up a module in place, and return it. It is built from the calls that it then gets.
+
+    Every call gives what the model would give at that moment, and none is refused: what cannot
+    run natively runs in PyTorch, and `stats` says why. A function is returned wrapped.
+
+    Args:
+        backend: A name or a `Backend`. "auto" follows the device of each call.
+        precision: A lower precision to compute in, if the backend offers it.
+    """
+    optimization = Optimization(Settings(backend, precision))
+    stand_in.check_model(model)
+    making.check_backend(model, optimization.settings)
+    if not isinstance(model, nn.Module):
+        function = model.__wrapped__ if isinstance(model, stand_in.StandIn) else model
+        return cast(Model, stand_in.StandIn(function, optimization))
+    stand_in.cover(restore(model), optimization)
+    return model
 
 
-@_without_collections()
+def restore(model: Model) -> Model:
+    """Undo `optimize`, and free what it built. Returns the model."""
+    for each in stand_in.stand_ins_of(model).values():
+        each.retire()
+    return model
+
+
+def stats(model: Callable[..., Any]) -> Stats:
+    """The native calls, eager calls and builds of an optimized model. Print it for the reasons."""
+    return Stats.of(stand_in.sites_of(model))
+
+
+@making.without_collections()
 def lower(
     model: Callable[..., Any],
     sample_inputs: Any,
@@ -65,6 +90,7 @@ def lower(
         sample_kwargs: The keyword arguments.
         backend: A name or a `Backend`. "auto" follows the device of the sample.
         dynamic_shapes: The sizes that may vary between calls, spelled as in `torch.export`.
+            True frees every size that the model does not pin.
         precision: A lower precision to compute in, if the backend offers it.
         fallback: If false, refuse the model unless the backend converts every op.
         keep_checks: Keep the model's `assert`s and `raise`s on tensor values.
@@ -75,35 +101,31 @@ def lower(
         edit_passes: Called with the `PassManager` before it runs, to insert or remove passes.
     """
     model, args, kwargs = arguments.prepare(model, sample_inputs, sample_kwargs)
-    if not isinstance(min_partition_size, int):
-        raise usage_error(f"min_partition_size is {min_partition_size!r}", "pass a number of ops")
-    if not (edit_passes is None or callable(edit_passes)):
-        raise usage_error(f"edit_passes is {edit_passes!r}", "pass a function of the PassManager")
-    left = arguments.listed(
-        "leave_to_pytorch", leave_to_pytorch, "acc ops, such as acc_ops.relu", _is_op
-    )
     leaves = arguments.classes("leaf_module_list", leaf_module_list)
-    settings = Settings(
-        backend, precision, bool(fallback), bool(keep_checks), min_partition_size, left, edit_passes
+    settings = making.checked_settings(
+        backend, precision, fallback, keep_checks, min_partition_size, leave_to_pytorch, edit_passes
     )
-    chosen = choose_backend(settings, _devices(model, structure.tensors_in((args, kwargs))))
+    chosen = making.backend_for(model, (args, kwargs), settings)
+    options, reads = Options(leaves=leaves, rewrite_all=True), Reads(model, ignored=["training"])
+    with plain(), at_work("lowering the model"):
+        traced = making.trace(model, args, kwargs, replace(options, observer=reads.observer))
+        making.settle(reads, traced.graph, written=False)
+        keys = state_keys(model, traced.graph)
+        variant = making.variant_of(
+            traced.graph, chosen, settings, dynamic_shapes, WeightStore(), keys
+        )
+        if verify:
+            making.verify_variant(model, variant, (args, kwargs), traced.written)
+    warn_if_mostly_pytorch(variant.code.built, settings, args, kwargs)
 
-    progress.info("tracing")
-    options = Options(leaves=leaves, rewrite_all=True, flat_outputs=True)
-    graph, written = acc_tracer.record(model, args, kwargs, options)
-    if not keep_checks and edit_passes is None:
-        remove_exceptions.run(graph)  # now, so that the recipe holds none of the model's code
-    recipe = Recipe.of(graph, state_keys(model, graph), settings)
-    built = build(graph, chosen, settings, dynamic_shapes)
-    lowered = LoweredModule(replace(recipe, dynamic=dynamic_sizes(graph)), built)
-    if verify:
-        progress.info("verifying against eager")
-        call = (args, kwargs)
-        verification.verify(model, lowered, built.optimized, precision, chosen.name, call, written)
-    return lowered
+    def retrace(model: Any, args: list[Any], kwargs: dict[str, Any]) -> Recipe:
+        with plain():
+            return making.recipe_of(making.trace(model, args, kwargs, options).graph, settings)
+
+    return LoweredModule(variant, reads, NeutralKeywords(variant.recipe, model, retrace))
 
 
-@_without_collections()
+@making.without_collections()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -125,18 +147,4 @@ def load(
     progress.info("reading %s", path)
     recipe = archive.read(path, classes, backend, edit_passes)
     with archive.blamed(path):
-        return LoweredModule(recipe, rebuild(recipe))
-
-
-def _is_op(value: Any) -> bool:
-    return callable(value) and value in OPS
-
-
-def _devices(model: Callable[..., Any], tensors: list[Tensor]) -> set[str]:
-    """The types of the sample's devices, or of the model's if it is given no tensor."""
-    weights = [*model.parameters()] if isinstance(model, nn.Module) else []
-    if any(tensor.is_meta for tensor in tensors):
-        raise usage_error("the sample has a meta tensor", "pass real inputs; acc.meta gives shapes")
-    if weights and all(weight.is_meta for weight in weights):
-        raise usage_error("the model's weights are meta tensors", "load its weights first")
-    return {tensor.device.type for tensor in tensors or weights[:1]}
+        return LoweredModule(rebuilt(recipe))

@@ -12,10 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
-
 from acc.calls.convention import Convention
-from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern
 from acc.calls.results import Output, Template
 from acc.ir import codec, facts
 from acc.ir.source import Source
@@ -28,6 +25,9 @@ from passes.core import derived
 from passes.core.builder import env_of
 from passes.optimize.cleanup import note_removed_checks
 from passes.shapes import evaluate, shape_of
+from passes.shapes.dynamic import DynamicSize
+
+Keyword = tuple[str, Any]
 
 
 @dataclass(frozen=True)
@@ -36,24 +36,11 @@ class Settings:
 
     backend: str | Backend
     precision: str | None
-    fallback: bool
-    keep_checks: bool
-    min_partition_size: int
-    leave_to_pytorch: tuple[Callable[..., Any], ...]
-    edit_passes: Callable[[PassManager], object] | None
-
-
-@dataclass(frozen=True)
-class DynamicSize:
-    """Dim `dim` of the call's tensor number `input` is `scale * symbol + offset`."""
-
-    input: int
-    dim: int
-    symbol: str
-    min: int
-    max: int | None
-    scale: int
-    offset: int
+    fallback: bool = True
+    keep_checks: bool = True
+    min_partition_size: int = 1
+    leave_to_pytorch: tuple[Callable[..., Any], ...] = ()
+    edit_passes: Callable[[PassManager], object] | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +52,7 @@ class Recipe:
     keys: StateKeys
     settings: Settings
     dynamic: tuple[DynamicSize, ...] = ()
+    neutral_keywords: tuple[Keyword, ...] = ()  # that a call may add, through `**kwargs`
 
     @classmethod
     def of(cls, captured: TracedModule, keys: StateKeys, settings: Settings) -> Recipe:
@@ -77,25 +65,6 @@ class Recipe:
         module = TracedModule(codec.decode(self.nodes), self.objects, self.convention.copy())
         note_removed_checks(module, self.removed_checks)
         return module
-
-    def dynamic_shapes(self) -> dict[str, Any]:
-        """`dynamic`, spelled as `lower` takes it."""
-        symbols: dict[str, Any] = {}
-        dims: dict[int, dict[int, Any]] = {}
-        for size in self.dynamic:
-            if size.symbol not in symbols:
-                symbols[size.symbol] = torch.export.Dim(size.symbol, min=size.min, max=size.max)
-            dim = symbols[size.symbol]
-            dim = dim if size.scale == 1 else size.scale * dim
-            dims.setdefault(size.input, {})[size.dim] = dim + size.offset if size.offset else dim
-        positions = iter(range(len(self.convention.tensor_patterns())))
-
-        def spelled(pattern: Pattern) -> Any:
-            if isinstance(pattern, ContainerPattern):
-                return {getattr(k, "name", k): spelled(part) for k, part in pattern.parts.items()}
-            return dims.get(next(positions)) if isinstance(pattern, TensorPattern) else None
-
-        return {name: spelled(self.convention.patterns[name]) for name in self.convention.inputs}
 
     def __reduce__(self) -> Any:
         parts = {field.name: getattr(self, field.name) for field in fields(self)}

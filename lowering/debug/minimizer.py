@@ -31,7 +31,8 @@ from lowering.debug.stepper import Stepper
 from lowering.kit.backend import Partition
 from lowering.kit.weights import Weights
 from lowering.runtime import verify
-from lowering.runtime.module import LoweredModule, may_change, parts_of
+from lowering.runtime.module import LoweredModule, parts_of
+from lowering.runtime.variant import may_change
 from passes.core import analysis
 from passes.core.rewrite import restricted_by
 
@@ -159,7 +160,7 @@ def _in_passes(recipe: Recipe, built: Built, call: verify.Call, problem: str) ->
     refusal = partition.refusals(backend, recipe.settings.leave_to_pytorch)
     try:
         with restricted_by(refusal):
-            pipeline(backend, recipe.settings, recipe.dynamic_shapes()).run_in_place(graph, call)
+            pipeline(backend, recipe.settings, recipe.dynamic or None).run_in_place(graph, call)
     except PassError as error:
         return Culprit("passes", error.what)
     return Culprit("passes", f"the passes' rounding adds up to more than the tolerance: {problem}")

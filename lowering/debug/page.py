@@ -6,8 +6,9 @@ import base64
 import hashlib
 import html
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 from torch import fx
 
@@ -17,9 +18,12 @@ from acc.ir.source import Source
 from lowering.artifact import files
 from lowering.build.pipeline import Built
 from lowering.build.report import Report, ReportedOp
+from lowering.debug import optimized
 from lowering.debug.drawing import lanes_svg
 from lowering.debug.profiler import Kernel, Profile, short_line
-from lowering.runtime.module import LoweredModule, parts_of
+from lowering.runtime.adaptive.stand_in import sites_of
+from lowering.runtime.adaptive.statistics import Stats
+from lowering.runtime.module import parts_of
 from passes.core import analysis
 from passes.core.text import format_type
 
@@ -42,21 +46,18 @@ def _tag(name: str, *content: object, **attributes: object) -> _Html:
 
 
 def write_report(
-    lowered: LoweredModule,
+    lowered: Callable[..., Any],
     path: files.StrPath,
     *,
     profile: Profile | None = None,
     title: str = "Lowered model",
 ) -> None:
-    """Write the graph before and after the passes, what runs where and why, and the profile."""
-    recipe, built = parts_of(lowered)
-    before, after = _rows(recipe.captured().graph), _rows(built.optimized.graph)
-    body = [
-        _tag("header", _tag("h1", title), _tiles(built.report, before, after, profile)),
-        *([_time(profile)] if profile else []),
-        _placement(built.report),
-        _graphs(before, after, built, profile),
-    ]
+    """Write the graph before and after the passes, what runs where and why, and the profile.
+
+    An optimized model gets its `stats`, and the graph of each module's most used variant.
+    """
+    is_optimized = optimized.is_optimized(lowered)
+    body = (_optimized if is_optimized else _lowered)(lowered, title, profile)
     style, script = (
         resources.files("lowering.debug").joinpath(name).read_text(encoding="utf-8")
         for name in ("page.css", "page.js")
@@ -71,6 +72,36 @@ def write_report(
         f"{_tag('title', title)}<style>{style}</style></head>"
         f"<body>{''.join(body)}<script>{script}</script></body></html>\n",
     )
+
+
+def _lowered(lowered: Any, title: str, profile: Profile | None) -> list[_Html]:
+    recipe, built = parts_of(lowered)
+    before, after = _rows(recipe.captured().graph), _rows(built.optimized.graph)
+    return [
+        _tag("header", _tag("h1", title), _tiles(built.report, before, after, profile)),
+        *([_time(profile)] if profile else []),
+        _placement(built.report),
+        _graphs(before, after, built, profile),
+    ]
+
+
+def _optimized(model: Any, title: str, profile: Profile | None) -> list[_Html]:
+    rows = (
+        (
+            f"{each.path or 'the model'} ({each.kind})",
+            *(each.native_calls, each.eager_calls, each.builds),
+            "; ".join(f"{why}, at {at}" if at else why for _, why, at in each.reasons),
+        )
+        for each in Stats.of(sites_of(model)).modules
+    )
+    columns = ("module", ">native calls", ">eager calls", ">builds", "why it ran in PyTorch")
+    variants = optimized.busiest_variants(model).items()
+    return [
+        _tag("header", _tag("h1", title)),
+        _tag("section", _tag("h2", "Calls"), _table(columns, rows)),
+        *([_time(profile)] if profile else []),
+        *(part for path, each in variants for part in _lowered(each, path or "the model", None)),
+    ]
 
 
 def _rows(graph: fx.Graph) -> list[fx.Node]:

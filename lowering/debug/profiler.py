@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from acc.ir.source import Source
 from lowering.artifact import files
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built
+from lowering.debug import optimized
 from lowering.debug.calls import one_call
 from lowering.debug.stepper import Stepper
 from lowering.debug.text import table
@@ -26,7 +27,7 @@ from lowering.debug.timing import now
 from lowering.kit.backend import KernelTime, Partition, Program
 from lowering.kit.weights import Weight, Weights
 from lowering.runtime import verify
-from lowering.runtime.module import LoweredModule, parts_of
+from lowering.runtime.module import parts_of
 from passes import shape_prop_pass
 from passes.core import derived
 
@@ -91,7 +92,7 @@ class Profile:
 
 
 def profile(
-    lowered: LoweredModule,
+    lowered: Callable[..., Any],
     inputs: Any,
     *,
     kwargs: Mapping[str, Any] | None = None,
@@ -100,11 +101,25 @@ def profile(
     """Time each kernel of a call, which is spelled as `lower`'s sample is.
 
     A partition whose backend cannot time its kernels counts as one. State is left as it is.
+    For an optimized model, all that runs outside its variants counts as one.
     """
-    _, built = parts_of(lowered)
     if not isinstance(repeat, int) or repeat < 1:
         raise UsageError(f"repeat is {repeat!r}", Source.of_caller(), "pass 1 or more")
-    call, timer = one_call(inputs, kwargs), _Timer(built)
+    call = one_call(inputs, kwargs)
+    if not optimized.is_optimized(lowered):
+        return Profile(tuple(_kernels(lowered, call, repeat)))
+    native, outside = optimized.native_calls(lowered, call)
+    kernels = [
+        replace(kernel, layer=".".join(filter(None, (each.path, kernel.layer))))
+        for each in native
+        for kernel in _kernels(each.lowered, each.call, repeat)
+    ]
+    return Profile((*kernels, Kernel("outside any variant", "pytorch", (), "", "", outside, 0)))
+
+
+def _kernels(lowered: Any, call: verify.Call, repeat: int) -> list[Kernel]:
+    _, built = parts_of(lowered)
+    timer = _Timer(built)
     runs = []
     for _ in range(1 + repeat):  # the first warms up
         with verify.undone([lowered], call):
@@ -127,7 +142,7 @@ def profile(
         owned = [node for node in nodes if owners[node.name] is step]
         where, flops = _origin(owned or nodes), sum(map(_flops, owned))
         kernels.append(Kernel(step.name, runs_in, step.nodes, *where, seconds, flops))
-    return Profile(tuple(kernels))
+    return kernels
 
 
 def _flops(node: fx.Node) -> int:

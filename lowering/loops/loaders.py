@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,10 @@ class PlainWeight:
 
     weight: Weight
 
+    @property
+    def recipe(self) -> Hashable:
+        return self.weight
+
     def __call__(self, weights: Weights) -> Tensor:
         tensor: Tensor = weights[self.weight]
         return tensor
@@ -28,6 +32,10 @@ class DerivedWeight:
 
     compute: Callable[..., Tensor]
     arguments: tuple[Any, ...]
+
+    @property
+    def recipe(self) -> Hashable:
+        return self.compute, *(a.recipe if isinstance(a, Loader) else a for a in self.arguments)
 
     def __call__(self, weights: Weights) -> Tensor:
         return self.compute(*(a(weights) if isinstance(a, Loader) else a for a in self.arguments))

@@ -3,205 +3,176 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
+from torch.autograd import forward_ad
 
-from acc.calls import autocast
-from acc.errors import UsageError
-from acc.ir import facts, metadata
-from acc.ir.registry import Trait, active
+from acc.arguments import usage_error
+from acc.errors import GuardError
+from acc.ir.registry import active
 from acc.ir.source import Source
+from acc.torch_private import ambient
+from acc.torch_private.raw_tensors import real_ops
 from lowering.artifact import archive
 from lowering.artifact.export import export
 from lowering.artifact.recipe import Recipe
-from lowering.build.pipeline import Built, build, choose_backend, progress
+from lowering.build.pipeline import Built
 from lowering.build.report import Report
-from lowering.kit.weights import Weights, change_detector
-from lowering.runtime import refit
-from passes.core import derived
+from lowering.runtime import door, refit
+from lowering.runtime.following import Follower
+from lowering.runtime.gradients import inference_only
+from lowering.runtime.keywords import NeutralKeywords
+from lowering.runtime.notices import warn
+from lowering.runtime.reads import Reads
+from lowering.runtime.rebuilding import rebuilt
+from lowering.runtime.store import WeightStore
+from lowering.runtime.variant import LOADING, Variant
 
 
 class LoweredModule(nn.Module):
     """Called as the model was, for inference, from any number of threads.
 
     It refers to the model's weights and owns what its backend made of them, which it makes again
-    if one of them is changed in place. A deep copy or a pickle of it has weights of its own.
+    if they change. A deep copy or a pickle of it has weights of its own.
     """
 
-    def __init__(self, recipe: Recipe, built: Built) -> None:
+    def __init__(
+        self, variant: Variant, reads: Reads | None = None, keywords: NeutralKeywords | None = None
+    ) -> None:
         super().__init__()
         self.training = False
-        self._recipe = recipe
-        self._start(built)
+        self._start(variant, reads, keywords)
 
-    def _start(self, built: Built) -> None:
-        self._built, self._convention = built, built.optimized.convention
-        nodes = built.optimized.graph.nodes
-        self._writes_inputs = any(n in facts.input_index and may_change(n) for n in nodes)
-        # Everything else is given detached weights, and so records nothing for autograd.
-        self._reaches_parameters = any(
-            metadata.traits(n) & Trait.OPAQUE or (n.op == "get_attr" and may_change(n))
-            for n in nodes
-        )
-        self._lock = threading.Lock()
-        self._load()
-
-    def _load(self) -> None:
-        progress.info("packing weights")
-        weights = Weights(self._built.optimized)
-        changed = change_detector(weights.sources)
-        with torch.inference_mode(False), torch.no_grad():
-            self._program = self._built.stitched.load(weights)
-        self._weights_changed = changed
+    def _start(
+        self, variant: Variant, reads: Reads | None = None, keywords: NeutralKeywords | None = None
+    ) -> None:
+        self._variant, self._keywords = variant, keywords or NeutralKeywords(variant.recipe)
+        self._program = Follower(variant, reads).program_as_traced if reads else variant.program
 
     @property
     def report(self) -> Report:
         """What runs where, and why."""
-        return self._built.report
+        return self._variant.code.built.report
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        variant = self._variant
         if active.recording is not None:  # a model that contains this one is being traced
-            return self._built.optimized(*args, **kwargs)
-        convention = self._convention
-        inputs, found = convention.enter(args, kwargs)
-        if self._weights_changed():
-            with self._lock:
-                if self._weights_changed():
-                    self._load()
-        if convention.autocast or (torch.is_grad_enabled() and self._may_record(found.tensors)):
-            return convention.leave(self._run_unrecorded(inputs, found.tensors), found)
-        return convention.leave(self._program(*inputs), found)
+            return self._run_in_pytorch(args, kwargs)
+        try:
+            inputs, found = variant.convention.enter(args, kwargs)
+        except GuardError:
+            if len(fewer := self._keywords.without(kwargs)) == len(kwargs):
+                raise
+            return self.forward(*args, **fewer)
+        for tensor in found.tensors:
+            if door.obstacle(tensor):
+                self._check_stand_ins(found.tensors)
+        if ambient.is_intercepted() and self._must_show_its_ops(found.tensors):
+            return self._run_in_pytorch(args, kwargs)
+        return variant.run(self._program(), inputs, found)
 
-    def _may_record(self, tensors: Sequence[Tensor]) -> bool:
-        for tensor in tensors:
-            if tensor.requires_grad:
-                return True
-        return self._reaches_parameters
+    def _run_in_pytorch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with real_ops():
+            self._program()  # so that the graph has the model's present weights
+        return self._variant.code.built.optimized(*args, **self._keywords.without(kwargs))
 
-    def _run_unrecorded(self, inputs: Sequence[Any], tensors: Sequence[Tensor]) -> Sequence[Any]:
-        differentiated = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        if differentiated and self._writes_inputs:
-            raise _inference_only("an argument requires a gradient, and one is changed in place by")
-        with torch.no_grad(), autocast.switched(self._convention.autocast, on=False):
-            outputs = self._program(*inputs)
-        return refuse_backward(outputs, tensors) if differentiated else outputs
+    def _check_stand_ins(self, tensors: Sequence[Tensor]) -> None:
+        """A subclass that the model was traced with goes to PyTorch's ops alone."""
+        for tensor, pattern in zip(
+            tensors, self._variant.convention.tensor_patterns(), strict=True
+        ):
+            if pattern.cls is Tensor and (what := door.obstacle(tensor)):
+                raise GuardError(
+                    f"an argument is {what}, which native code cannot read",
+                    Source.of_caller(),
+                    "pass ordinary tensors, or call the model itself",
+                )
+
+    def _must_show_its_ops(self, tensors: Sequence[Tensor]) -> bool:
+        if torch.jit.is_tracing() or ambient.is_faking():
+            tool = "torch.jit.trace" if torch.jit.is_tracing() else "a FakeTensorMode"
+            raise usage_error(
+                f"{tool} cannot see into a lowered module", "give it the model itself"
+            )
+        if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+            raise inference_only("a tangent was given to")
+        return ambient.has_dispatch_mode()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the weights to one file for `load`, whole or not at all."""
-        with self._lock:
-            archive.write(path, self._recipe, self._changing_paths())
+        archive.write(path, self._recipe_now(), self._variant.code.changing)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the whole model in its backend's format, such as an .onnx file."""
-        export(self._built.optimized, self._built.stitched.backend, path)
+        self._program()
+        built = self._variant.code.built
+        export(built.optimized, built.stitched.backend, path)
 
     def refit(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         """Use these weights from now on. Nothing is compiled, and the model keeps its own.
 
         With `strict=False`, the weights that `state_dict` lacks stay as they are.
         """
-        with self._lock:
-            recipe, module = self._recipe, self._built.optimized
-            changing = self._changing_paths()
+        with LOADING.held():
+            variant = self._variant
+            recipe, changing = variant.recipe, variant.code.changing
             new = refit.replacements(
                 recipe.keys, recipe.objects, changing, state_dict, strict=strict
             )
-            try:
-                _install(module, new)
-                self._load()
-            except BaseException:
-                _install(module, {path: recipe.objects[path] for path in new})
-                raise
-            self._recipe = replace(recipe, objects=recipe.objects | new)
+            variant.use(new, WeightStore())  # so that even a write that was not seen is packed
+            self._start(variant, None, self._keywords)  # which lets go of the model
 
-    def _changing_paths(self) -> set[str]:
-        nodes = self._built.optimized.graph.find_nodes(op="get_attr")
-        return {str(node.target) for node in nodes if may_change(node)}
+    def _recipe_now(self) -> Recipe:
+        self._program()  # which takes over any weight that the model has replaced
+        return replace(self._variant.recipe, neutral_keywords=self._keywords.all())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in (*vars(nn.Module()), "_recipe")}
+        state = {name: vars(self)[name] for name in vars(nn.Module())}
+        return state | {"_recipe": self._recipe_now()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._start(rebuild(self._recipe))
+        self._start(rebuilt(vars(self).pop("_recipe")))
 
     def extra_repr(self) -> str:
         return self.report.summary
 
     def _apply(self, fn: Any, recurse: bool = True) -> LoweredModule:
-        for pattern in self._convention.tensor_patterns():
+        for pattern in self._variant.convention.tensor_patterns():
             probe = torch.empty(0, dtype=pattern.dtype, device=pattern.device)
             if (fn(probe).dtype, fn(probe).device) != (probe.dtype, probe.device):
-                raise UsageError(
+                raise usage_error(
                     "a lowered module cannot change its dtype or device",
-                    Source.of_caller(),
                     "convert the model, then lower it",
                 )
         return self
 
 
-def rebuild(recipe: Recipe) -> Built:
-    patterns = recipe.convention.tensor_patterns()
-    devices = {pattern.device.type for pattern in patterns if pattern.device}
-    backend = choose_backend(recipe.settings, devices)
-    return build(recipe.captured(), backend, recipe.settings, recipe.dynamic_shapes())
+def variant_in(lowered: LoweredModule) -> Variant:
+    """For the debugging tools."""
+    if not isinstance(lowered, LoweredModule):
+        raise usage_error(
+            f"a {type(lowered).__name__} is not a lowered module",
+            "pass what `lower` or `load` returned",
+        )
+    return lowered._variant
 
 
 def parts_of(lowered: LoweredModule) -> tuple[Recipe, Built]:
-    """For the debugging tools."""
-    if not isinstance(lowered, LoweredModule):
-        raise UsageError(
-            f"a {type(lowered).__name__} is not a lowered module",
-            Source.of_caller(),
-            "pass what `lower` or `load` returned",
+    variant = variant_in(lowered)
+    return variant.recipe, variant.code.built
+
+
+def _warn_if_forward(owner: nn.Module, name: str, child: nn.Module) -> None:
+    if name == "forward" and isinstance(child, LoweredModule):
+        warn(
+            "torch keeps a module that is assigned to `forward` as a child, and never calls it. "
+            "To speed up a model in place, use lowering.optimize(model)"
         )
-    return lowered._recipe, lowered._built
 
 
-def may_change(node: fx.Node) -> bool:
-    """Whether a call may write the memory of an input or a weight, or depend on its layout."""
-    return node in derived.mutated or node in derived.in_place
-
-
-def _install(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """The submodules of a graph are mere holders of its own, so the model is not touched."""
-    for path, tensor in tensors.items():
-        owner, _, name = path.rpartition(".")
-        holder = module.get_submodule(owner)
-        if hasattr(holder, name):
-            delattr(holder, name)
-        holder.register_buffer(name, tensor)
-
-
-def _inference_only(what: str) -> UsageError:
-    return UsageError(
-        f"{what} a lowered module, which is for inference only",
-        hint="train with the original model, or detach the lowered module's inputs or outputs",
-    )
-
-
-class _NoBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: list[Tensor], *inputs: Tensor) -> Tensor:
-        return output[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        raise _inference_only("a gradient was asked to flow through")
-
-
-def refuse_backward(outputs: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
-    """Without this, a gradient would silently leave out the path through the module."""
-    if not (inputs := [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]):
-        return outputs
-    return [
-        _NoBackward.apply([output], *inputs)
-        if isinstance(output, Tensor) and (output.is_floating_point() or output.is_complex())
-        else output
-        for output in outputs
-    ]
+nn.modules.module.register_module_module_registration_hook(_warn_if_forward)

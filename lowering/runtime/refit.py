@@ -43,25 +43,25 @@ def state_keys(model: Callable[..., Any], captured: TracedModule) -> StateKeys:
     tensors = {key: tensor for key, tensor in state.items() if id(tensor) in own}
     keys_at: dict[Any, list[str]] = {}
     for key, tensor in tensors.items():
-        keys_at.setdefault(_location(tensor), []).append(key)
+        keys_at.setdefault(location(tensor), []).append(key)
     key_in = {storage_of(tensor): key for key, tensor in tensors.items()}
 
     of_path = {}
     for path, value in captured.objects().items():
         if isinstance(value, nn.Module) and value.state_dict():
             obstacles.append(f"{path} is a leaf module, which keeps its own weights")
-        elif isinstance(value, Tensor) and (keys := keys_at.get(_location(value))):
+        elif isinstance(value, Tensor) and (keys := keys_at.get(location(value))):
             of_path[path] = tuple(keys)
         elif isinstance(value, Tensor) and storage_of(value) in key_in:
             obstacles.append(f"{path} is a stored view of {key_in[storage_of(value)]}")
     for each in captured.convention.state:
-        if any(_location(tensor) in keys_at for tensor in structure.tensors_in(each.slot.get())):
+        if any(location(tensor) in keys_at for tensor in structure.tensors_in(each.slot.get())):
             obstacles.append(f"its forward assigns to {each.slot.name}")
     used = {key for keys in of_path.values() for key in keys}
     return StateKeys(of_path, tuple(k for k in state if k not in used), next(iter(obstacles), None))
 
 
-def _location(tensor: Tensor) -> Any:
+def location(tensor: Tensor) -> Any:
     if (storage := storage_of(tensor)) is None or tensor.is_nested:
         return id(tensor)
     return id(storage), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
@@ -98,7 +98,7 @@ def replacements(
             continue
         (key, tensor), *others = given.items()
         for other, twin in others:
-            if _location(twin) != _location(tensor) and not torch.equal(twin, tensor):
+            if location(twin) != location(tensor) and not torch.equal(twin, tensor):
                 raise _refuse(f"{key!r} and {other!r} apart: they are tied", "give one of them")
         found[tied] = _like(current[path], tensor, copy=path in written)
     return {path: found[tied] for path, tied in keys.of_path.items() if tied in found}

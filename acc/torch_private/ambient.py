@@ -1,0 +1,58 @@
+"""What other machinery of torch's is at work around a call, or inside one of its tensors."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _device
+
+_KEYS = torch._C.DispatchKey
+_STAND_INS = {
+    "a zero tensor": _KEYS.ZeroTensor,
+    "a tensor of torch.vmap": _KEYS.FuncTorchBatched,
+    "a tensor of torch.func": _KEYS.FuncTorchGradWrapper,
+    "a functionalized tensor": _KEYS.Functionalize,
+}
+_jit_state = torch._C._get_tracing_state
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_intercepted() -> bool:
+    """Whether something expects to see each op: a tracer, a dispatch mode, forward-mode AD."""
+    return bool(_dispatch_modes() or _jit_state() or forward_ad._current_level >= 0)
+
+
+def has_dispatch_mode() -> bool:
+    return bool(_dispatch_modes())
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_transformed() -> bool:
+    """Whether torch's functions mean something else now: under a mode or torch.func."""
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return bool(torch._C._len_torch_function_stack()) and not all(
+        isinstance(mode, _device.DeviceContext) for mode in _function_modes()
+    )
+
+
+def default_devices() -> list[torch.device]:
+    """Those that are set, innermost last. `torch.get_default_device` takes microseconds."""
+    return [mode.device for mode in _function_modes() if isinstance(mode, _device.DeviceContext)]
+
+
+def _function_modes() -> list[object]:
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(index) for index in range(count)]
+
+
+def stand_in_kind(tensor: Tensor) -> str | None:
+    """What a tensor is, if its elements are not where its sizes and strides say."""
+    keys = torch._C._dispatch_keys(tensor)
+    if keys.has(_KEYS.Python):
+        return f"a {type(tensor).__name__}"
+    return next((kind for kind, key in _STAND_INS.items() if keys.has(key)), None)

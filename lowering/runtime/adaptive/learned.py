@@ -1,0 +1,150 @@
+"""One variant that was learned from a call, tried so that a miss leaves no trace."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from acc import acc_ops
+from acc.calls.patterns import Found
+from acc.errors import AccError, GuardError, TraceError
+from acc.ir import facts, metadata
+from acc.ir.registry import Trait
+from acc.ir.source import Source
+from acc.torch_private import ambient
+from acc.traced import TracedModule
+from lowering.runtime import door
+from lowering.runtime.adaptive.forms import Call, FreeNumbers
+from lowering.runtime.variant import Program, Variant, WeightError
+from passes.core import derived
+
+
+class Cause(enum.Enum):
+    CALL = enum.auto()  # other arguments, sizes or settings: another variant may serve
+    MODEL = enum.auto()  # the model has changed
+    BRANCH = enum.auto()  # Python would go another way on a tensor's value
+    NUMBER = enum.auto()  # Python took a number from a tensor, and it is another: there is no end
+    EAGER = enum.auto()  # the call is eager's, whatever is built
+
+
+@dataclass(frozen=True)
+class Miss:
+    cause: Cause
+    why: str
+    at: Source | str | None = None
+
+
+NEEDS_GRADIENT = Miss(Cause.EAGER, "a gradient would be recorded")
+
+
+class Binding(Protocol):
+    """Ties a variant's code to the weights that a call is to use."""
+
+    def program(self, subject: Any) -> tuple[Variant, Program] | Miss: ...
+
+
+class Learned:
+    def __init__(
+        self, variant: Variant, binding: Binding, form: Hashable, numbers: FreeNumbers
+    ) -> None:
+        self.variant, self.binding, self.form, self.numbers = variant, binding, form, numbers
+        self.calls = 0
+        graph = variant.code.built.optimized
+        _require_repeatable(graph)
+        self.value_guards = _value_guards(graph)
+        self._generators = _generators_of(graph)
+        self._defaults = torch.get_default_dtype(), ambient.default_devices()
+        self._dense_inputs = _inputs_that_set_a_layout(graph)
+
+    def attempt(self, subject: Any, call: Call, *, differentiable: bool) -> Any:
+        """The result, or a `Miss`. If `differentiable`, one that needs a gradient misses."""
+        try:
+            inputs, found = self.variant.convention.enter(self.numbers.arguments(call), call.kwargs)
+        except Exception as error:  # eager will say what is wrong, if anything is
+            return _miss(Cause.CALL, error)
+        if miss := self._check_surroundings(found):
+            return miss
+        try:
+            bound = self.binding.program(subject)
+        except Exception as error:
+            return _miss(Cause.MODEL if isinstance(error, WeightError) else Cause.EAGER, error)
+        if isinstance(bound, Miss):
+            return bound
+        variant, program = bound
+        if differentiable and torch.is_grad_enabled():
+            if needs_gradient((*found.tensors, *variant.recipe.objects.values())):
+                return NEEDS_GRADIENT
+        states = [generator.get_state() for generator in self._generators]
+        try:
+            return variant.run(program, inputs, found)
+        except Exception as error:
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+            if isinstance(error, GuardError):
+                return _miss(self.value_guards.get(str(error.at), Cause.CALL), error)
+            return _miss(Cause.EAGER, error)
+
+    def _check_surroundings(self, found: Found) -> Miss | None:
+        for tensor in found.tensors:
+            if what := door.obstacle(tensor):
+                return Miss(Cause.EAGER, f"an argument is {what}")
+        for index in self._dense_inputs:
+            if found.tensors[index].is_contiguous():
+                return Miss(Cause.CALL, "an argument has another memory format")
+        if (torch.get_default_dtype(), ambient.default_devices()) != self._defaults:
+            return Miss(Cause.CALL, "torch's default dtype or device has changed")
+        return None
+
+
+def needs_gradient(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _miss(cause: Cause, error: Exception) -> Miss:
+    if isinstance(error, AccError):
+        return Miss(cause, error.what, error.at)
+    return Miss(cause, f"{type(error).__name__}: {error}")
+
+
+def _require_repeatable(graph: TracedModule) -> None:
+    """Other writes are made when nothing can fail any more, so eager may start again before."""
+    for node in graph.graph.nodes:
+        if node in derived.in_place and (node.op == "get_attr" or node in facts.input_index):
+            what = f"it changes {node.name} in place, and {derived.in_place[node]}"
+            raise TraceError(what, facts.source[node])
+
+
+def _value_guards(graph: TracedModule) -> dict[str, Cause]:
+    """By their lines, as their errors give them."""
+    causes = {}
+    for node in graph.graph.find_nodes(op="call_function", target=acc_ops.guard):
+        if node in facts.from_values:
+            is_branch = isinstance(node.kwargs["expected"], bool)
+            causes[str(node.kwargs["at"])] = Cause.BRANCH if is_branch else Cause.NUMBER
+    return causes
+
+
+def _generators_of(graph: TracedModule) -> list[torch.Generator]:
+    if not any(metadata.traits(n) & Trait.RANDOM or n in facts.random for n in graph.graph.nodes):
+        return []
+    own = [value for value in graph.objects().values() if isinstance(value, torch.Generator)]
+    return [torch.default_generator, *torch.cuda.default_generators, *own]
+
+
+def _inputs_that_set_a_layout(graph: TracedModule) -> list[int]:
+    """Results keep the sample's layout. One that is not contiguous where eager's would be could
+    fail the caller's `view`, so the arguments that may have caused it must stay as they were."""
+
+    def is_permuted(node: Any) -> bool:
+        return metadata.is_tensor(node) and metadata.of_tensor(node).memory_format != plain
+
+    plain = torch.contiguous_format
+    if not any(map(is_permuted, graph.graph.output_node().all_input_nodes)):
+        return []
+    inputs = (node for node in graph.graph.nodes if node in facts.input_index)
+    return [facts.input_index[node] for node in inputs if is_permuted(node)]

@@ -1,0 +1,186 @@
+"""The site of a module or a function that `optimize` was given, or of a module inside it."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from acc.capture.options import Options
+from acc.errors import TraceError
+from acc.ir import structure
+from lowering.artifact.recipe import Settings
+from lowering.runtime import door, making
+from lowering.runtime.adaptive import effects
+from lowering.runtime.adaptive.forms import Call
+from lowering.runtime.adaptive.learned import NEEDS_GRADIENT, Cause, Learned, Miss, needs_gradient
+from lowering.runtime.adaptive.site import NotCaptured, Plan, Site
+from lowering.runtime.following import Follower
+from lowering.runtime.notices import warn
+from lowering.runtime.reads import Findings, Reads
+from lowering.runtime.store import WeightStore
+from lowering.runtime.variant import Program, Variant
+
+IN_TRAINING = Miss(Cause.EAGER, "it is in training mode")
+_NO_GRAD = (
+    "a gradient would be recorded, so this call of an optimized model runs in PyTorch. For "
+    "inference, call it under torch.no_grad() or torch.inference_mode()"
+)
+_EVAL = "an optimized model runs in PyTorch while it is in training mode. Call model.eval() first"
+
+
+class _Thread(threading.local):
+    is_plain = False  # inside a call that is eager's as a whole
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def plain() -> Iterator[None]:
+    """Meanwhile, on this thread, every optimized module is the module that it was."""
+    previous, thread.is_plain = thread.is_plain, True
+    try:
+        yield
+    finally:
+        thread.is_plain = previous
+
+
+@dataclass(eq=False)
+class Optimization:
+    """What the modules of one optimized model share."""
+
+    settings: Settings
+    store: WeightStore = field(default_factory=WeightStore)
+    _bindings: list[weakref.ref[_ModelBinding]] = field(default_factory=list)
+    _said: set[str] = field(default_factory=set)
+
+    def warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            warn(message)
+
+    def bind(self, follower: Follower) -> _ModelBinding:
+        binding = _ModelBinding(follower, self)
+        self._bindings = [*(each for each in self._bindings if each()), weakref.ref(binding)]
+        return binding
+
+    def drop_stale_weights(self) -> None:
+        """Or a variant that is not called would hold a packed copy of the old ones."""
+        for binding in filter(None, (each() for each in self._bindings)):
+            binding.follower.unload_if_stale()
+
+
+@dataclass(eq=False)
+class _ModelBinding:
+    follower: Follower
+    optimization: Optimization
+    _loads: int = 1
+
+    def program(self, subject: Any) -> tuple[Variant, Program] | Miss:
+        program = self.follower.program_if_unchanged()
+        if isinstance(program, Findings):
+            return Miss(Cause.MODEL, f"{program} has changed")
+        if (loads := self.follower.variant.loads) != self._loads:
+            self._loads = loads
+            self.optimization.drop_stale_weights()
+        return self.follower.variant, program
+
+
+class ModuleSite(Site):
+    """Its subject is the function to stand in for: a module's `forward`, as a bound method."""
+
+    def __init__(
+        self, name: str, optimization: Optimization, before_parts: Callable[[], None]
+    ) -> None:
+        super().__init__(name)
+        self.optimization, self._before_parts = optimization, before_parts
+
+    def eager(self, subject: Any, call: Call) -> Any:
+        with plain():
+            return subject(*call.args, **call.kwargs)
+
+    def eager_in_parts(self, subject: Any, call: Call) -> Any:
+        self._before_parts()
+        return subject(*call.args, **call.kwargs)
+
+    def note_eager(self, miss: Miss) -> None:
+        super().note_eager(miss)
+        if miss is NEEDS_GRADIENT or (miss is IN_TRAINING and torch.is_grad_enabled()):
+            self.optimization.warn_once("no_grad", _NO_GRAD)
+        elif miss is IN_TRAINING:
+            self.optimization.warn_once("eval", _EVAL)
+
+    def obstacle(self, subject: Any, call: Call) -> Miss | None:
+        if not torch.is_grad_enabled():
+            return None
+        module = getattr(subject, "__self__", None)
+        weights = module.parameters() if isinstance(module, nn.Module) else ()
+        with contextlib.suppress(TraceError):
+            if needs_gradient(weights) or needs_gradient(_tensors_of(call)):
+                return NEEDS_GRADIENT
+        return None
+
+    def obstacle_to_building(self, subject: Any, call: Call) -> Miss | None:
+        module = getattr(subject, "__self__", None)
+        weights = [*module.parameters(), *module.buffers()] if isinstance(module, nn.Module) else []
+        if any(map(nn.parameter.is_lazy, weights)):
+            return Miss(Cause.EAGER, "it has lazy layers with no weights yet")
+        if any(isinstance(leaf, fx.Proxy) for leaf in structure.leaves((call.args, call.kwargs))):
+            return Miss(Cause.EAGER, "torch.fx is tracing it")
+        for tensor in _tensors_of(call):
+            if what := "a meta tensor" if tensor.is_meta else door.obstacle(tensor):
+                return Miss(Cause.EAGER, f"an argument is {what}")
+        return None
+
+    def build(self, subject: Any, call: Call, form: Hashable, plan: Plan) -> Learned:
+        settings, numbers = self.optimization.settings, plan.numbers
+        function, reads = numbers.function(subject), Reads(subject)
+
+        @contextlib.contextmanager
+        def observer() -> Iterator[None]:
+            with reads.observer(), effects.forbidden():
+                yield
+
+        with plain():
+            try:
+                sample = list(numbers.arguments(call)), call.kwargs
+                traced = making.trace(function, *sample, Options(observer=observer))
+            except Exception as error:
+                reads.settle(written=False)
+                is_certain = isinstance(error, TraceError)
+                raise NotCaptured(error, is_certain=is_certain, may_retry=reads.differ) from None
+            graph = traced.graph
+            making.settle(reads, graph, written=True)
+            try:
+                backend = making.backend_for(subject, sample, settings)
+                sizes = plan.history.changing_sizes(graph.convention, numbers)
+                variant = making.variant_of(
+                    graph, backend, settings, sizes, self.optimization.store
+                )
+                numbers.loosen(variant.convention)
+                binding = self.optimization.bind(Follower(variant, reads))
+                learned = Learned(variant, binding, form, numbers)
+                making.verify_variant(function, variant, sample, traced.written)
+            except TraceError as error:
+                raise NotCaptured(error, is_certain=True, may_retry=reads.differ) from None
+            except Exception as error:
+                failure = NotCaptured(error, is_certain=False, may_retry=reads.differ)
+                self.optimization.warn_once(
+                    "build",
+                    f"{self.name} could not be built, so it runs in PyTorch: {failure.miss.why}. "
+                    "lowering.stats(model) has each such module",
+                )
+                raise failure from None
+        self.optimization.drop_stale_weights()
+        return learned
+
+
+def _tensors_of(call: Call) -> list[torch.Tensor]:
+    return structure.tensors_in((call.args, call.kwargs))

@@ -1,0 +1,168 @@
+"""Telling whether a weight is what it was, without reading it all.
+
+torch's own count of writes misses those through `.data` and NumPy, fused optimizers and inference
+mode. So a weight's memory is marked, and torch clears the mark for anything that may write. Memory
+that cannot be marked has only that count. Either kind also has its first, middle and last words
+compared, which shows a write of the whole through a pointer that was taken earlier.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import ctypes
+import functools
+import itertools
+import mmap
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from acc.torch_private import ambient, marks, storage_of, version_of
+from acc.torch_private.addresses import address_of
+from lowering.runtime.tripwire import gather
+
+_MAPS = Path("/proc/self/maps")
+
+
+@dataclass
+class _Memory:
+    serial: int  # a new one after each write that was seen
+    mapping: torch.UntypedStorage | None = None  # where it was, which a NumPy view may still be
+
+
+_memories: weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
+_serials = itertools.count()
+_remarkings = 0  # one watch's new mark must not hide a write from another
+
+
+class WeightWatch:
+    """`read` are tensors whose values were taken; `handed` are only referred to."""
+
+    def __init__(self, read: Sequence[Tensor], handed: Sequence[Tensor] = ()) -> None:
+        files = _PrivateFiles()
+        in_memory = [tensor for tensor in read if _is_memory(tensor)]
+        self._marked = [tensor.data for tensor in in_memory if _mark(tensor, files)]
+        self._remarkings, self._serials = _remarkings, list(map(_serial, self._marked))
+        self._counted = [t for t in read if not (t.is_inference() or _is_marked(t))]
+        self._versions = list(map(version_of, self._counted))
+        self._tensors = [tensor for tensor in (*read, *handed) if _is_strided(tensor)]
+        self._aliases = [tensor.data for tensor in self._tensors]
+        self._in_memory = [tensor.data for tensor in in_memory]
+        self._addresses = list(map(address_of, self._in_memory))
+        self._has_unmarked = len(self._marked) < len(in_memory)
+        self._read_words = gather([at for t in in_memory for at in _sampled(t)], np.uint32)
+        self._words = self._read_words()
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around a backend's load, whose own requests for pointers are no writes."""
+        yield
+        for tensor in itertools.filterfalse(marks.is_marked, self._marked):
+            marks.mark(tensor)
+
+    def has_changed(self) -> bool:
+        return (
+            not all(map(marks.is_marked, self._marked))
+            or (self._remarkings != _remarkings and self._was_marked_again())
+            or not all(map(Tensor.is_set_to, self._tensors, self._aliases))
+            or (self._counted != [] and list(map(version_of, self._counted)) != self._versions)
+            or (self._has_unmarked and self.has_moved())  # first: the words may have been freed
+            or self._read_words() != self._words
+        )
+
+    def has_moved(self) -> bool:
+        """Whether a pointer to one of the weights may now dangle."""
+        return list(map(address_of, self._in_memory)) != self._addresses
+
+    def _was_marked_again(self) -> bool:
+        remarkings = _remarkings
+        if list(map(_serial, self._marked)) != self._serials:
+            return True
+        self._remarkings = remarkings
+        return False
+
+
+def stamp(tensor: Tensor) -> Hashable:
+    """Of a watched tensor: the same for as long as no change to it is seen."""
+    if not _is_strided(tensor):
+        return next(_serials)
+    version = None if tensor.is_inference() or _is_marked(tensor) else version_of(tensor)
+    words = [ctypes.string_at(at, 4) for at in _sampled(tensor)] if _is_memory(tensor) else []
+    geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_neg()
+    return _serial(tensor), version, *geometry, *words
+
+
+def _is_strided(tensor: Tensor) -> bool:
+    is_odd = tensor.is_nested or tensor.is_quantized or ambient.stand_in_kind(tensor)
+    return not is_odd and storage_of(tensor) is not None and tensor.numel() > 0
+
+
+def _is_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu and _is_strided(tensor)
+
+
+def _is_marked(tensor: Tensor) -> bool:
+    return _is_memory(tensor) and marks.is_marked(tensor)
+
+
+def _memory_of(tensor: Tensor) -> _Memory:
+    return _memories.setdefault(tensor.untyped_storage(), _Memory(next(_serials)))
+
+
+def _serial(tensor: Tensor) -> int:
+    return _memory_of(tensor).serial
+
+
+def _mark(tensor: Tensor, files: _PrivateFiles) -> bool:
+    global _remarkings
+    if marks.is_marked(tensor):
+        return True
+    is_known, memory = tensor.untyped_storage() in _memories, _memory_of(tensor)
+    previous, memory.serial = memory.serial, next(_serials)  # before the mark, for other threads
+    _remarkings += is_known
+    if marks.mark(tensor):
+        return True
+    # Checkpoints are loaded by mapping their files. No one else sees such memory, so it can move.
+    address = address_of(tensor) - int(tensor.storage_offset()) * tensor.itemsize
+    if files.hold(address):
+        memory.mapping = marks.moved_to_own_memory(tensor.untyped_storage())
+        if memory.mapping is not None:
+            _drop_pages(address, memory.mapping.nbytes())
+            return marks.mark(tensor)
+    memory.serial = previous
+    return False
+
+
+def _drop_pages(address: int, length: int) -> None:
+    start = address + -address % mmap.PAGESIZE
+    if (whole := (address + length - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(whole), mmap.MADV_DONTNEED
+        )
+
+
+def _sampled(tensor: Tensor) -> list[int]:
+    """The addresses of three aligned words inside a tensor."""
+    start, storage = address_of(tensor), tensor.untyped_storage()
+    room = storage.nbytes() - int(tensor.storage_offset()) * tensor.itemsize
+    first, last = -(-start // 4), (start + min(tensor.nbytes, room)) // 4 - 1
+    return [4 * first, 4 * ((first + last) // 2), 4 * last] if first <= last else []
+
+
+class _PrivateFiles:
+    """The files that this process has mapped so that its writes stay its own."""
+
+    @functools.cached_property
+    def _edges(self) -> list[int]:
+        rows = map(bytes.split, _MAPS.read_bytes().splitlines() if _MAPS.exists() else ())
+        spans = (row[0] for row in rows if row[1].endswith(b"p") and row[4] != b"0")
+        return [int(edge, 16) for span in spans for edge in span.split(b"-")]
+
+    def hold(self, address: int) -> bool:
+        return bisect.bisect(self._edges, address) % 2 == 1
