@@ -29,7 +29,8 @@ _CHECKSUM_BYTES = 32
 # The folder may hold the user's files too, and only these are ever removed.
 _BUILT = re.compile(r"\w+-[0-9a-f]{32}\.s?o")
 _WORKSHOP = re.compile(r"building-\w{8}")
-_SECONDS_TO_START = 3600  # after which an empty workshop is not about to be locked
+_LOCKED = "locked"  # a file that a builder adds to its workshop once it holds the lock
+_LONGEST_BUILD = 3600  # seconds
 
 
 def folder() -> Path:
@@ -94,7 +95,8 @@ def _in_workshop(
     workshop = tempfile.mkdtemp(prefix="building-", dir=parent)
     held = os.open(workshop, os.O_RDONLY)
     try:
-        _lock(held)
+        if _lock(held):
+            Path(workshop, _LOCKED).touch()
         build(draft := Path(workshop, name))
         draft.write_bytes(_sealed(draft.read_bytes()))
         result = use(draft)  # while no other process can remove it
@@ -134,9 +136,8 @@ def _tidy(cache: Path, most: float) -> None:
 
 
 def _is_abandoned(workshop: Path) -> bool:
-    """Its builder locks it before writing anything there."""
-    if not os.listdir(workshop):
-        return time.time() - workshop.stat().st_mtime > _SECONDS_TO_START
+    if not (workshop / _LOCKED).exists():  # not yet, or its builder has no locks
+        return time.time() - workshop.stat().st_mtime > _LONGEST_BUILD
     descriptor = os.open(workshop, os.O_RDONLY)
     try:
         return _lock(descriptor)

@@ -19,7 +19,7 @@ typedef struct {
   // The step to pause before. The first thread sets it during the one before, so all see it in
   // time.
   _Atomic int end;
-  _Alignas(64) _Atomic int64_t arrivals;
+  _Alignas(64) _Atomic int64_t arrivals[2];
 } launch;
 
 struct acc_walk {
@@ -97,7 +97,7 @@ static void run_member(void *data) {
   launch *l = data;
   const acc_openmp *openmp = l->call->openmp;
   // The runtime may grant fewer threads than were asked for.
-  run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), l->members, &l->arrivals});
+  run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), l->members, l->arrivals});
 }
 
 int acc_run(const acc_call *call, char *const *memory, int first) {

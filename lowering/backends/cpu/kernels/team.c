@@ -13,9 +13,10 @@ void acc_wait(const acc_team *team) {
   acc_member *own = &team->members[team->index];
   const int64_t round = ++own->round;
   atomic_store_explicit(&own->taken[round % 2], 0, memory_order_relaxed);
-  atomic_fetch_add(team->arrivals, 1);
-  for (int spins = 0;
-       atomic_load_explicit(team->arrivals, memory_order_acquire) < round * team->count;) {
+  _Atomic int64_t *arrivals = &team->arrivals[round % 2];
+  const int64_t all = (round + 1) / 2 * team->count;
+  atomic_fetch_add(arrivals, 1);
+  for (int spins = 0; atomic_load_explicit(arrivals, memory_order_acquire) < all;) {
     if (spins < SPINS) {
       spins++;
 #if defined(__x86_64__)

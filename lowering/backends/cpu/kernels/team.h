@@ -13,7 +13,9 @@ typedef struct {
 typedef struct {
   int index, count;
   acc_member *members;
-  _Atomic int64_t *arrivals;  // at `acc_wait`, over all rounds
+  // At `acc_wait`, over all even and all odd rounds. With one count, a thread that is slow to leave
+  // a round would be ordered after the others' next step, and ThreadSanitizer would miss its races.
+  _Atomic int64_t *arrivals;
 } acc_team;
 
 // Return when every thread of the team has called it.
