@@ -72,8 +72,8 @@ def kernels_of(names: list[str]) -> list[Kernel]:
             for source in sources:
                 types = [f"*{short[kernels.TYPES[buffer.dtype]]}" for buffer in source.buffers]
                 types += ["i32"] * (len(source.sizes) + 1) + ["constexpr"] * 2
-                columns = source.columns and builder.sample(source.columns)
-                for blocks in launch.candidates(builder.sample(source.rows), columns):
+                columns = source.columns and builder.typical(source.columns)
+                for blocks in launch.candidates(builder.typical(source.rows), columns):
                     found[source.text, tuple(types), tuple(blocks)] = None
         print(
             f"{name}: eager {eager_ops(model, args, kwargs)} ops; launches: {', '.join(counts)}",

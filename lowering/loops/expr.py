@@ -14,7 +14,8 @@
 
 Any other op is one of `PRIMITIVES`, whose operands have one dtype. No expression can fault: indices
 from data are clamped, and an integer division by zero gives any number. `LoopBuilder.check`
-raises the errors.
+raises the errors. The nearest of no positions is none, so whoever clamps an index must know that
+the size is not 0, or call `LoopBuilder.expect_elements`.
 """
 
 from __future__ import annotations
@@ -43,10 +44,11 @@ FLOAT_FUNCTIONS = (
     "sinh cosh tanh pow atan2"
 ).split()
 PRIMITIVES = (*COMPARISONS, *ARITHMETIC, *FLOAT_FUNCTIONS)
+_HUGE = 2**36  # no stride is as large, and a product with such a factor may wrap around
 
 
 class Expr:
-    __slots__ = ("__weakref__", "args", "digest", "dtype", "free", "op", "value")
+    __slots__ = ("__weakref__", "args", "digest", "dtype", "free", "op", "span", "value")
 
     op: str
     args: tuple[Expr, ...]
@@ -54,6 +56,7 @@ class Expr:
     value: Any
     free: frozenset[Expr]  # the variables that it depends on
     digest: int  # the same in every process, so that generated code is too
+    span: tuple[Size, Size] | None  # what `bounds` found, once it has been asked
 
     @property
     def extent(self) -> Size:
@@ -181,9 +184,9 @@ def apply(op: str, *operands: Any) -> Expr:
     """A primitive. Python numbers take the dtype of the other operands."""
     dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Expr))
     args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
-    if op in ("lt", "le") and dtype == INDEX:
+    if op in ("lt", "le") and dtype == INDEX and all(map(bounds, args)):
         gap, least = args[1] - args[0], int(op == "lt")
-        if (span := bounds(gap)) and _is_natural(span[0] - least):
+        if (span := bounds(gap)) and is_natural(span[0] - least):
             return const(True, torch.bool)
     if op in ("and", "where") and args[0].op == "const" and args[0].value is True:
         return args[1]
@@ -225,11 +228,13 @@ def linear(parts: Iterable[tuple[Expr, Size]], constant: Size = 0) -> Expr:
     total: dict[Expr, Size] = {}
     for index, factor in parts:
         terms, offset = terms_of(index)
+        if any(type(c := each * factor) is int and abs(c) > _HUGE for each in terms.values()):
+            terms, offset, factor = {make("mul", (index, const(factor)), INDEX): 1}, 0, 1
         constant += offset * factor
         for term, coefficient in terms.items():
             total[term] = total.get(term, 0) + coefficient * factor
     total = {term: kept for term, value in total.items() if (kept := _canonical(value)) != 0}
-    constant = _canonical(constant)
+    constant = const(constant).value
     if not total:
         return const(constant)
     if constant == 0 and list(total.values()) == [1]:
@@ -248,9 +253,9 @@ def quotient(index: Expr, divisor: Size) -> Expr:
         [(t, c) for t, c in terms.items() if t not in whole], constant - carried * divisor
     )
     span = bounds(rest)
-    if span is None or not _is_natural(span[0]):
+    if span is None or not is_natural(span[0]):
         return make("quot", (index,), INDEX, divisor)
-    if _is_natural(divisor - 1 - span[1]):
+    if is_natural(divisor - 1 - span[1]):
         return linear(whole.items(), carried)
     return linear([*whole.items(), (make("quot", (rest,), INDEX, divisor), 1)], carried)
 
@@ -259,12 +264,18 @@ def clamped(index: Expr, size: Size) -> Expr:
     if size == 1:
         return const(0)
     span = bounds(index)
-    inside = span and _is_natural(span[0]) and _is_natural(size - 1 - span[1])
+    inside = span and is_natural(span[0]) and is_natural(size - 1 - span[1])
     return index if inside else make("clamp", (index,), INDEX, size)
 
 
 def bounds(index: Expr) -> tuple[Size, Size] | None:
     """The least and the greatest value of an index, if they are known."""
+    if not hasattr(index, "span"):  # an index shares its parts, and may have very many paths
+        index.span = _span_of(index)
+    return index.span
+
+
+def _span_of(index: Expr) -> tuple[Size, Size] | None:
     low = high = terms_of(index)[1]
     for term, coefficient in terms_of(index)[0].items():
         if term.op in ("var", "clamp"):
@@ -274,9 +285,9 @@ def bounds(index: Expr) -> tuple[Size, Size] | None:
             most = sizes.floor_div(inner[1], term.value) if count is None else count - 1
         else:
             return None
-        if _is_natural(coefficient):
+        if is_natural(coefficient):
             high += coefficient * most
-        elif _is_natural(-coefficient):
+        elif is_natural(-coefficient):
             low += coefficient * most
         else:
             return None
@@ -304,8 +315,8 @@ def _expanded(size: Size) -> Size:
 
 
 @functools.lru_cache(4096)
-def _is_natural(size: Size) -> bool:
-    """Whether a size is certainly not negative."""
+def is_natural(size: Size) -> bool:
+    """Whether a size is not negative, whatever the symbols are."""
     return bool(sizes.bounds(sizes.simplest(size), {})[0] >= 0)
 
 

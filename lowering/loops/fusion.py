@@ -19,20 +19,21 @@ from passes.shapes.sizes import Size
 
 _MAX_DEPTH = 48  # arrays fused one into the next, which bounds the size of a loop
 _MAX_PLACES = 16  # copies of one array's expression
+_MAX_DIVISIONS = 12  # in one index; each that does not cancel makes the next one's sum longer
 _INDEX_OPS = ("const", "var", "linear", "quot", "clamp", "read")
 
 
 @dataclass(frozen=True)
 class _Use:
-    times: int  # how often it is evaluated, at the sample's sizes
+    times: int  # how often it is evaluated, at typical sizes
     depth: int
     is_reduced: bool
 
 
 class Fusion:
-    def __init__(self, outputs: Sequence[Array], sample: Callable[[Size], int]) -> None:
+    def __init__(self, outputs: Sequence[Array], typical: Callable[[Size], int]) -> None:
         self.stored: list[Array] = []  # oldest first
-        self._sample = sample
+        self._typical = typical
         self._is_stored: set[Array] = set()
         self._uses: dict[Array, dict[tuple[Any, Expr], _Use]] = {}
         self._pending: list[tuple[int, Array]] = []
@@ -73,7 +74,7 @@ class Fusion:
         return self._elements[read]
 
     def _count(self, array: Array) -> int:
-        return self._sample(sizes.product(array.shape))
+        return self._typical(sizes.product(array.shape))
 
     def _read_whole(self, reader: Any, array: Array) -> None:
         element = array[expr.variables(array.shape)]
@@ -86,7 +87,7 @@ class Fusion:
             if read.value not in self._uses:
                 heapq.heappush(self._pending, (-read.value.serial, read.value))
             bound = read.free - element.free
-            times = use.times * self._sample(sizes.product(var.extent for var in bound))
+            times = use.times * self._typical(sizes.product(var.extent for var in bound))
             here = _Use(times, use.depth + 1, use.is_reduced or bool(bound))
             self._uses.setdefault(read.value, {})[reader, read] = here
 
@@ -107,9 +108,12 @@ class Fusion:
         uses = self._uses[array]
         if array.is_stored or array.order or max(use.depth for use in uses.values()) > _MAX_DEPTH:
             return True
-        element = self._element(next(iter(uses))[1])
-        if element.op in _INDEX_OPS:
-            return False
+        if any(_count_of("quot", read) > _MAX_DIVISIONS for _, read in uses):
+            return True
+        first = next(iter(uses))[1]
+        if (element := self._element(first)).op in _INDEX_OPS:
+            # A sum of integers is as cheap as a view, but multiplies the places of what it reads.
+            return len(uses) > _MAX_PLACES and _count_of("read", element) > _count_of("read", first)
         work = [part for part in expr.parts_of(element) if part.op not in _INDEX_OPS]
         if any(part.op == "reduce" for part in work):
             # Two loops might add in different orders, and must not see different sums.
@@ -118,6 +122,10 @@ class Fusion:
         elif len(uses) <= _MAX_PLACES and all(part.op == "cast" for part in work):
             return False
         return len(uses) > _MAX_PLACES or sum(u.times for u in uses.values()) > self._count(array)
+
+
+def _count_of(op: str, element: Expr) -> int:
+    return sum(part.op == op for part in expr.parts_of(element))
 
 
 def _sources(array: Array) -> Iterator[tuple[Any, Array]]:

@@ -28,19 +28,19 @@ from lowering.loops.fusion import Fusion
 from passes.shapes import sizes
 from passes.shapes.sizes import Size
 
-Sample = Callable[[Size], int]
+Sample = Callable[[Size], int]  # a value for a size, on which only speed may depend
 
 
-def stride_along(var: Expr, offset: Expr, sample: Sample) -> int:
+def stride_along(var: Expr, offset: Expr, typical: Sample) -> int:
     """Roughly how far a step of `var` moves an offset, or 0 if it does not."""
-    steps = (abs(sample(c)) for term, c in expr.terms_of(offset)[0].items() if var in term.free)
+    steps = (abs(typical(c)) for term, c in expr.terms_of(offset)[0].items() if var in term.free)
     return min(steps, default=0)
 
 
 class Layout:
-    def __init__(self, fusion: Fusion, given: Mapping[Array, Buffer], sample: Sample) -> None:
+    def __init__(self, fusion: Fusion, given: Mapping[Array, Buffer], typical: Sample) -> None:
         self.memory: dict[Array, Strided] = {}
-        self._fusion, self._sample = fusion, sample
+        self._fusion, self._typical = fusion, typical
         self._settled: set[Array] = set(given)
         self._overwritten: set[Buffer] = set()
         narrowed = dict(self._read_in_half())
@@ -79,7 +79,7 @@ class Layout:
         return Strided.of(self.addressed(array[index]), index, array.shape)
 
     def order_of(self, memory: Strided) -> Order:
-        return _order(memory.shape, [abs(self._sample(step)) for step in memory.strides])
+        return _order(memory.shape, [abs(self._typical(step)) for step in memory.strides])
 
     def overlaid(self, array: Array, destination: Strided, order: Order) -> tuple[Index, Index]:
         """For each element of a stored array, the one of `destination` that it would be if that
@@ -99,7 +99,7 @@ class Layout:
         if array.order or array.rank < 2 or isinstance(array, Given | Result):
             return array.order
         sources = [p.source for p in array.pieces] if isinstance(array, Assembled) else [array]
-        sources.sort(key=lambda source: -self._sample(sizes.product(source.shape)))
+        sources.sort(key=lambda source: -self._typical(sizes.product(source.shape)))
         for source in (source for source in sources if source.rank == array.rank):
             index = expr.variables(source.shape)
             element = source[index] if source is not array else array.element(index)  # type: ignore[attr-defined]
@@ -111,7 +111,7 @@ class Layout:
             ]
             if loads and spanning:
                 offset = max(loads, key=lambda load: load.value.role == "temporary").args[0]
-                return _order(source.shape, [stride_along(i, offset, self._sample) for i in index])
+                return _order(source.shape, [stride_along(i, offset, self._typical) for i in index])
         return None
 
     def _move(self, source: Array, destination: Strided) -> None:

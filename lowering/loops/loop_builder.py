@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,8 @@ from passes.core.builder import env_of
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape, Size
+
+_TYPICAL_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,12 @@ class LoopBuilder(Builder):
         self._given: list[Given] = []
         self._flags: list[Array] = []
         self._derived: dict[Any, Given] = {}
+        self._typical_values = {
+            symbol: max(
+                value, int(min(self.env.ranges.get(symbol, (0, math.inf))[1], _TYPICAL_SIZE))
+            )
+            for symbol, value in self.env.samples.items()
+        }
 
     @abc.abstractmethod
     def compile(self, schedule: Schedule) -> None: ...
@@ -87,6 +96,23 @@ class LoopBuilder(Builder):
         value = self.env.sample(size)
         assert value is not None
         return value
+
+    def typical(self, size: Size) -> int:
+        """The size on a call that is not small. A sample of 1 hides what is reused, and which
+        stride is the longer."""
+        try:
+            value = sizes.evaluate(size, self._typical_values)
+        except ZeroDivisionError:  # the model need not take those values
+            value = 0
+        sampled = self.sample(size)
+        return sampled if value * sampled < 0 else max(sampled, value, key=abs)
+
+    def expect_elements(self, *extents: Size) -> None:
+        """Leave the calls on which one of these is 0 to PyTorch. An array that is always empty is
+        never read, and needs nothing."""
+        for extent in extents:
+            if not sizes.is_static(extent):
+                self.expect("gt", extent, 0)
 
     def input(self, node: fx.Node) -> Array:
         port = Port.of(node)
@@ -119,7 +145,8 @@ class LoopBuilder(Builder):
         accepts: Accepts = Strided.has_dense_rows,
         takes_epilogue: bool = False,
     ) -> list[Array]:
-        """The results of a backend's own kernel, one for each shape. No operand may be empty."""
+        """The results of a backend's own kernel, one for each shape. An operand may be empty on
+        some calls, but not on all."""
         given = {
             name: operand if isinstance(operand, Operand) else Operand(operand)
             for name, operand in operands.items()
@@ -150,7 +177,7 @@ class LoopBuilder(Builder):
             for array, memory in zip([*outputs, *self._flags], destinations, strict=True)
         ]
         self.compile(
-            Schedule(self._given, list(zip(arrays, destinations, strict=True)), self.sample)
+            Schedule(self._given, list(zip(arrays, destinations, strict=True)), self.typical)
         )
 
 

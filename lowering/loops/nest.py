@@ -30,14 +30,14 @@ class Loop:
     combine: str | None = None
 
 
-def arranged(loop: Loop, sample: Sample) -> Loop:
+def arranged(loop: Loop, typical: Sample) -> Loop:
     over, (target, value) = _split(loop.variables, [loop.target, loop.value])
     if not loop.may_collide:
         shared = [part for part in expr.parts_of(value) if part.op in ("reduce", "scan")]
 
         def depth(var: Expr) -> tuple[int, int]:
             inside = sum(var is s.args[1] if s.op == "scan" else var not in s.free for s in shared)
-            return inside, -stride_along(var, target.args[0], sample)
+            return inside, -stride_along(var, target.args[0], typical)
 
         over.sort(key=depth)
     over, (target, value) = _merged(over, [target, value])
@@ -47,7 +47,7 @@ def arranged(loop: Loop, sample: Sample) -> Loop:
             return part
         inner, (body,) = _split(part.args[1:], [part.args[0]])
         offsets = [load.args[0] for load in expr.parts_of(body) if load.op == "load"]
-        inner.sort(key=lambda v: -max((stride_along(v, at, sample) for at in offsets), default=0))
+        inner.sort(key=lambda v: -max((stride_along(v, at, typical) for at in offsets), default=0))
         inner, (body,) = _merged(inner, [body])
         return expr.reduction(part.value, body, inner)
 
@@ -74,7 +74,8 @@ def _next_split(over: list[Expr], exprs: list[Expr]) -> tuple[Expr, Size, Size] 
             if var not in over or var in scanned:
                 continue
             inner = expr.exactly(part.value, coefficient)
-            if inner is None or (sizes.is_static(inner) and inner <= 1):
+            # An index that runs backwards would give two negative extents.
+            if inner in (None, 0, 1) or not any(map(expr.is_natural, (inner, coefficient))):
                 continue
             if (outer := expr.exactly(var.extent, inner)) not in (None, 1):
                 return var, outer, inner

@@ -59,10 +59,10 @@ class Schedule:
     of that role, by number."""
 
     def __init__(
-        self, inputs: Sequence[Given], outputs: Sequence[tuple[Array, Strided]], sample: Sample
+        self, inputs: Sequence[Given], outputs: Sequence[tuple[Array, Strided]], typical: Sample
     ) -> None:
-        self._sample = sample
-        self._fusion = Fusion([array for array, _ in outputs], sample)
+        self._typical = typical
+        self._fusion = Fusion([array for array, _ in outputs], typical)
         self.weights = [
             a for a in self._fusion.stored if isinstance(a, Given) and a.role == "weight"
         ]
@@ -71,7 +71,7 @@ class Schedule:
             for arrays in (inputs, self.weights)
             for number, array in enumerate(arrays)
         }
-        self._layout = Layout(self._fusion, given, sample)
+        self._layout = Layout(self._fusion, given, typical)
         self._layout.place(outputs)
         self._steps: dict[Any, Step] = {}  # a launch is found by its call
         self._copies: dict[tuple[Expr, Shape], Strided] = {}
@@ -139,7 +139,7 @@ class Schedule:
             loop = dataclasses.replace(loop, may_collide=True, combine=piece.combine)
         elif (memory := Strided.of(at, index, shape)) and self._add_epilogue(memory, source, nodes):
             return
-        self._steps[object()] = arranged(loop, self._sample)
+        self._steps[object()] = arranged(loop, self._typical)
 
     def _add_epilogue(self, destination: Strided, source: Element, nodes: tuple[str, ...]) -> bool:
         """If the loop maps a kernel's result element by element, have the kernel run it."""

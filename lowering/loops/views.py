@@ -28,7 +28,7 @@ def cast(array: Array, dtype: torch.dtype) -> Array:
 
 def indexed(array: Array, shape: Shape, source: Callable[[Index], Sequence[Any]]) -> Array:
     """The array whose element `i` is `array[source(i)]`."""
-    if 0 in shape:
+    if 0 in shape or 0 in array.shape:
         return filled(shape, 0, array.dtype)
     return Computed(tuple(shape), array.dtype, lambda index: array[source(index)])
 

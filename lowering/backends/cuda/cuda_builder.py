@@ -76,6 +76,8 @@ class CudaBuilder(LoopBuilder):
     ) -> Array:
         """The result lies where torch put it, and counts as having the node's dtype."""
         dtype: Any = self.result.dtype
+        for operand in filter(None, operands.values()):  # fused kernels skip work on empty ones
+            self.expect_elements(*operand.array.shape)
         (result,) = self.call(
             Library(name, function),
             operands,
@@ -95,8 +97,8 @@ class CudaBuilder(LoopBuilder):
         self.steps: list[Step] = []
         for step in schedule.steps:
             if isinstance(step, Loop):
-                source = kernels.write_kernel(step, self.env)
-                self.steps.append(Generated(source, Launcher(source, self.sample), step.nodes))
+                source = kernels.write_kernel(step, self.env, self.typical)
+                self.steps.append(Generated(source, Launcher(source, self.typical), step.nodes))
             else:
                 self.steps.append(step)
         last = {b: at for at, step in enumerate(schedule.steps) for b in buffers_of(step)}

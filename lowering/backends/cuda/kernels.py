@@ -17,6 +17,7 @@ import torch
 from lowering.loops import expr
 from lowering.loops.arrays import Buffer
 from lowering.loops.expr import Expr
+from lowering.loops.layout import Sample
 from lowering.loops.nest import Loop
 from lowering.loops.scopes import Scope
 from passes.shapes import ShapeEnv, sizes
@@ -108,12 +109,12 @@ def _is_short(reduction: Expr) -> bool:
     return sizes.is_static(count := _count(reduction.args[1:])) and count <= _SHORT
 
 
-def write_kernel(loop: Loop, env: ShapeEnv) -> KernelSource:
-    return _Writer(loop, env).source
+def write_kernel(loop: Loop, env: ShapeEnv, typical: Sample) -> KernelSource:
+    return _Writer(loop, env, typical).source
 
 
 class _Writer:
-    def __init__(self, loop: Loop, env: ShapeEnv) -> None:
+    def __init__(self, loop: Loop, env: ShapeEnv, typical: Sample) -> None:
         self._env, self._numbers = env, itertools.count()
         self._sizes: dict[Size, str] = {}
         self._widths: list[Size] = []
@@ -142,7 +143,7 @@ class _Writer:
         parameters = [*self._pointers.values(), *self._sizes.values(), "magnitude"]
         head = f"def kernel({', '.join(parameters)}, XBLOCK: tl.constexpr, RBLOCK: tl.constexpr)"
         text = _block(head, top.lines + self._rows.lines)
-        columns = max(self._widths, key=lambda size: env.sample(size) or 0, default=1)
+        columns = max(self._widths, key=typical, default=1)
         self.source = KernelSource(
             text,
             buffers,

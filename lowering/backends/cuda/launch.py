@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
 
 
 def candidates(rows: int, columns: int | None, *, interpreted: bool = False) -> tuple[Blocks, ...]:
-    """The likeliest first. `rows` and `columns` are the sample's."""
+    """The likeliest first. `rows` and `columns` are typical ones."""
     tile = _INTERPRETED_TILE if interpreted else _TILE
     most_rows = triton.next_power_of_2(max(rows, 1))
     if columns is None:
@@ -68,9 +68,9 @@ def _tuned(text: str, choices: tuple[Blocks, ...]) -> Any:
 
 
 class Launcher:
-    def __init__(self, source: KernelSource, sample: Callable[[Any], int]) -> None:
-        columns = None if source.columns is None else sample(source.columns)
-        choices = candidates(sample(source.rows), columns, interpreted=IS_INTERPRETED)
+    def __init__(self, source: KernelSource, typical: Callable[[Any], int]) -> None:
+        columns = None if source.columns is None else typical(source.columns)
+        choices = candidates(typical(source.rows), columns, interpreted=IS_INTERPRETED)
         self._kernel = _tuned(source.text, choices[:1] if source.accumulates else choices)
 
     def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int], rows: int) -> None:

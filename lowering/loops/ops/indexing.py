@@ -16,7 +16,7 @@ from lowering.loops.arrays import Array, Computed, Index, Piece
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.pointwise import choose
-from lowering.loops.ops.table import as_array, has_dims, is_never_empty, lowers, result
+from lowering.loops.ops.table import as_array, has_dims, lowers, result
 from passes.core import analysis
 from passes.shapes import Shaped, sizes
 from passes.shapes.inference import symbolic
@@ -25,11 +25,11 @@ from passes.shapes.rules.table import broadcast
 from passes.shapes.sizes import Shape, Size
 
 _COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
-_HAS_ELEMENTS = is_never_empty("input")  # or there would be no position to clamp a bad index to
 
 
 def positions(b: LoopBuilder, index: Array, size: Size, *, wraps: bool = False) -> Array:
     """`index` as positions in a dim. The call fails if one is outside it, and none of these is."""
+    b.expect_elements(size)
     index = views.cast(index, expr.INDEX)
     least = -size if wraps else 0
     problem = f"an index is out of range for a dim of size {size}"
@@ -53,7 +53,7 @@ def _indexes_by_position(node: fx.Node) -> str | None:
         is_tensor = isinstance(entry, fx.Node)
         if analysis.dtype_of(entry) == torch.bool or not (is_tensor or is_basic_index(entry)):
             return "its index has a mask"
-    return _HAS_ELEMENTS(node) if any(map(analysis.dtype_of, _entries(node))) else None
+    return None
 
 
 def _selector(b: LoopBuilder, shape: Shape, idx: Any) -> Callable[[Array], Array]:
@@ -119,7 +119,7 @@ def _setitem(b: LoopBuilder, *, input: Array, idx: Any, value: Any) -> Array:
     return views.updated(input, Piece(select, views.broadcast(source, shape), may_collide))
 
 
-@lowers(ops.embedding, requires=[is_never_empty("weight")])
+@lowers(ops.embedding)
 def _embedding(b: LoopBuilder, *, input: Array, weight: Array) -> Array:
     rows = positions(b, input, weight.shape[0])
     return views.indexed(weight, b.result.shape, lambda i: (rows[i[:-1]], i[-1]))
@@ -131,6 +131,7 @@ def bag_bounds(b: LoopBuilder, input: Array, offsets: Array | None) -> Array:
     if offsets is None:
         return Computed((bags + 1,), expr.INDEX, lambda i: i[0] * input.shape[1])
     starts, given = views.cast(offsets, expr.INDEX), offsets.shape[0]
+    b.expect_elements(given)
 
     def bound(at: Expr) -> Expr:
         return where(at < given, starts[(expr.clamped(at, given),)], expr.const(count))
@@ -149,17 +150,17 @@ def _along(b: LoopBuilder, input: Array, dim: int, index: Array) -> Callable[[Ar
     return lambda array: views.mapped(array, dim, rows.shape[0], lambda i: rows[(i,)])
 
 
-@lowers(ops.index_select, requires=[_HAS_ELEMENTS, has_dims])
+@lowers(ops.index_select, requires=[has_dims])
 def _index_select(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Array:
     return _along(b, input, dim, index)(input)
 
 
 def _has_equal_ranks(node: fx.Node) -> str | None:
     ranks = {symbolic(n).rank for n in node.all_input_nodes if analysis.dtype_of(n)}
-    return _HAS_ELEMENTS(node) if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
+    return None if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
 
 
-@lowers(ops.index_copy, ops.index_add, requires=[_HAS_ELEMENTS, has_dims, argument_in("alpha", 1)])
+@lowers(ops.index_copy, ops.index_add, requires=[has_dims, argument_in("alpha", 1)])
 def _index_update(
     b: LoopBuilder, *, input: Array, dim: int, index: Array, source: Array, **_: Any
 ) -> Array:

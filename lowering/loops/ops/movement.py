@@ -15,7 +15,7 @@ from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
-from lowering.loops.ops.table import has_dims, is_floating, is_never_empty, lowers, result, widened
+from lowering.loops.ops.table import has_dims, is_floating, is_number, lowers, result, widened
 from passes.core import analysis
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
@@ -34,6 +34,8 @@ def _to_dtype(b: LoopBuilder, *, input: Array, dtype: torch.dtype | None, **_: A
 
 @lowers(ops.reshape, ops.flatten, ops.unflatten, ops.squeeze, ops.unsqueeze)
 def _reshape(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
+    if not sizes.same(count := sizes.product(input.shape), sizes.product(b.result.shape)):
+        b.expect_elements(count)  # where both are empty, their other sizes need not be related
     return views.reshaped(input, b.result.shape)
 
 
@@ -49,7 +51,7 @@ def _expand(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
 
 @lowers(ops.slice_tensor)
 def _slice(b: LoopBuilder, *, input: Array, dim: int, start: Size, **_: Any) -> Array:
-    shift = input.shape[dim] if b.sample(start) < 0 else 0
+    shift = input.shape[dim] if b.assume("lt", start, 0) else 0
     return views.narrowed(input, dim, start + shift, b.result.shape[dim])
 
 
@@ -76,7 +78,7 @@ def _cat(b: LoopBuilder, *, tensors: Sequence[Array], dim: int) -> Array:
     parts = [
         views.indexed(part, views.put(shape, dim % len(shape), part.shape[dim]), lambda i: i)
         for part in tensors
-        if 0 not in part.shape
+        if 0 not in part.shape and part.rank == len(shape)  # an empty vector goes with any rank
     ]
     if not parts:
         return views.filled(shape, 0, dtype)
@@ -103,7 +105,7 @@ def _repeat_interleave(b: LoopBuilder, *, input: Array, repeats: Size, dim: Any,
     return views.mapped(input, dim, b.result.shape[dim], lambda i: i // repeats)
 
 
-@lowers(ops.flip)
+@lowers(ops.flip, requires=[is_number("dims")])
 def _flip(b: LoopBuilder, *, input: Array, dims: Sequence[int]) -> Array:
     for dim in dims if input.rank else ():
         size = input.shape[dim]
@@ -111,14 +113,14 @@ def _flip(b: LoopBuilder, *, input: Array, dims: Sequence[int]) -> Array:
     return input
 
 
-@lowers(ops.roll)
+@lowers(ops.roll, requires=[is_number("dims")])
 def _roll(b: LoopBuilder, *, input: Array, shifts: Sequence[Size], dims: Sequence[int]) -> Array:
     if 0 in input.shape or not input.rank:
         return input
     rolled = input if dims else views.reshaped(input, [sizes.product(input.shape)])
     for shift, dim in zip(shifts, dims or [0], strict=True):
         size = rolled.shape[dim]
-        start = -shift - sizes.floor_div(-shift, size) * size
+        start = -shift - sizes.floor_div(-shift, b.env.maximum(size, 1)) * size
         whole = views.mapped(rolled, dim, 2 * size, lambda i, size=size: i % size)  # type: ignore[misc]
         rolled = views.narrowed(whole, dim, start, size)
     return views.reshaped(rolled, input.shape)
@@ -133,8 +135,12 @@ def _pads_outward(node: Any) -> str | None:
 def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value: Any) -> Array:
     pairs = [(pad[at], pad[at + 1]) for at in reversed(range(0, len(pad), 2))]
     margins = [(0, 0)] * (input.rank - len(pairs)) + pairs
+    value = 0 if value is None else value
     if mode == "constant" and all(b.env.decide("ge", cells, 0) for cells in pad):
-        return views.padded(input, margins, value or 0)
+        return views.padded(input, margins, value)
+    b.expect_elements(*input.shape[input.rank - len(pairs) :])
+    for cells in pad if mode == "circular" else ():
+        b.expect("ge", cells, 0)
 
     def padded(index: Index) -> Expr:
         inside, source = expr.const(True, torch.bool), []
@@ -147,7 +153,7 @@ def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value:
             elif mode == "reflect" and expr.clamped(at, size) is not at:
                 at = -apply("abs", -apply("abs", at) + (size - 1)) + (size - 1)
             source.append(expr.clamped(at, size))
-        return where(inside, input[source], value or 0)
+        return where(inside, input[source], value)
 
     return result(b, padded)
 
@@ -200,7 +206,7 @@ class Axis:
 
 
 def cell_or(array: Array, lead: Index, cells: Sequence[Expr], outside: float) -> Expr:
-    """`array[*lead, *cells]`, or `outside` where the cells are not in it."""
+    """`array[*lead, *cells]`, or `outside` where the cells are not in it. It must have some."""
     inside, source = expr.const(True, torch.bool), list(lead)
     for cell, size in zip(cells, array.shape[len(lead) :], strict=True):
         inside = inside & (cell >= 0) & (cell < size)
@@ -212,6 +218,7 @@ def cell_or(array: Array, lead: Index, cells: Sequence[Expr], outside: float) ->
 def _im2col(
     b: LoopBuilder, *, input: Array, kernel_size: Any, dilation: Any, padding: Any, stride: Any
 ) -> Array:
+    b.expect_elements(*input.shape[-2:])
     y, x = map(Axis, input.shape[-2:], kernel_size, stride, padding, dilation)
 
     def patch(index: Index) -> Expr:
@@ -230,7 +237,7 @@ def overlapped(patches: Array, axes: Sequence[Axis]) -> Array:
     rank, dtype = len(axes), patches.dtype
     # Without dilation, only every stride-th tap can lie on a given cell.
     steps = [axis.stride if axis.dilation == 1 else 1 for axis in axes]
-    counts = [-(-axis.kernel // step) for axis, step in zip(axes, steps, strict=True)]
+    counts = [sizes.floor_div(a.kernel + s - 1, s) for a, s in zip(axes, steps, strict=True)]
 
     def total(index: Index) -> Expr:
         def term(turns: Index) -> Expr:
@@ -250,8 +257,9 @@ def overlapped(patches: Array, axes: Sequence[Axis]) -> Array:
     return Computed((*patches.shape[: -2 * rank], *(axis.size for axis in axes)), dtype, total)
 
 
-@lowers(ops.col2im, requires=[is_floating, is_never_empty("input")])
+@lowers(ops.col2im, requires=[is_floating])
 def _col2im(b: LoopBuilder, *, input: Array, output_size: Any, **window: Any) -> Array:
+    b.expect_elements(input.shape[-1])
     geometry = (window[name] for name in ("kernel_size", "stride", "padding", "dilation"))
     y, x = map(Axis, output_size, *geometry)
     shape = (*b.result.shape[:-2], y.kernel, x.kernel, y.places, x.places)
@@ -285,13 +293,20 @@ def _tensor(b: LoopBuilder, *, data: Any, **_: Any) -> Array:
     return result(b, lambda index: pick(data, index))
 
 
-@lowers(ops.arange)
+def _has_no_tensor_operand(node: fx.Node) -> str | None:
+    return "its ends are tensors" if any(map(analysis.dtype_of, node.all_input_nodes)) else None
+
+
+@lowers(ops.arange, requires=[_has_no_tensor_operand])
 def _arange(b: LoopBuilder, *, start: Any, step: Any, **_: Any) -> Array:
-    kind = torch.float32 if isinstance(start, float) or isinstance(step, float) else expr.INDEX
+    dtype: Any = b.result.dtype
+    has_floats = isinstance(start, float) or isinstance(step, float)
+    # For a range of integers, torch drops the fractions first.
+    kind = torch.float32 if dtype.is_floating_point and has_floats else expr.INDEX
     return result(b, lambda i: i[0].to(kind) * step + start)
 
 
-@lowers(ops.linspace, requires=[is_floating, lambda n: _has_no_tensor_operand(n)])
+@lowers(ops.linspace, requires=[is_floating, _has_no_tensor_operand])
 def _linspace(b: LoopBuilder, *, start: Any, end: Any, steps: Size, **_: Any) -> Array:
     first, last = (expr.const(x, torch.float32) for x in (start, end))
     step = (last - first) / b.env.maximum(steps - 1, 1)
@@ -301,7 +316,3 @@ def _linspace(b: LoopBuilder, *, start: Any, end: Any, steps: Size, **_: Any) ->
         return where(up <= down, first + step * up, last - step * down)
 
     return result(b, point)
-
-
-def _has_no_tensor_operand(node: fx.Node) -> str | None:
-    return "its ends are tensors" if any(map(analysis.dtype_of, node.all_input_nodes)) else None

@@ -18,6 +18,7 @@ from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.table import element, is_number, lowers, result, widened
+from passes.shapes import sizes
 
 Formula = Callable[..., Expr]
 maximum, minimum = functools.partial(apply, "maximum"), functools.partial(apply, "minimum")
@@ -178,12 +179,10 @@ def _add_formula(name: str, formula: Formula) -> None:
 
 def _check_divisor(b: LoopBuilder, divisor: Any, dtype: torch.dtype) -> None:
     def is_zero(index: Index) -> Expr:
-        return apply("eq", element(divisor, index, shape, dtype), 0)
+        return (count > 0) & apply("eq", element(divisor, index, shape, dtype), 0)
 
-    shape = getattr(divisor, "shape", ())
-    if 0 not in b.result.shape and (
-        isinstance(divisor, Array) or not b.env.decide("ne", divisor, 0)
-    ):
+    shape, count = getattr(divisor, "shape", ()), expr.const(sizes.product(b.result.shape))
+    if isinstance(divisor, Array) or not b.env.decide("ne", divisor, 0):
         b.check(shape, is_zero, "an integer is divided by zero")
 
 

@@ -115,6 +115,7 @@ def _labels(equation: str, operands: Sequence[Array]) -> tuple[list[str], str]:
 @lowers(ops.einsum)
 def _einsum(b: LoopBuilder, *, equation: str, operands: Sequence[Array]) -> Array:
     terms, wanted = _labels(equation, operands)
+    operands = [views.cast(each, b.result.dtype) for each in operands]  # type: ignore[arg-type]
     extents: dict[str, Any] = {}
     for term, operand in zip(terms, operands, strict=True):
         for label, size in zip(term, operand.shape, strict=True):

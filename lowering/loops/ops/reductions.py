@@ -35,15 +35,20 @@ class Fibre:
         return self.reduce_with_index(op, lambda x, _: term(x))
 
     def reduce_with_index(self, op: str, term: Callable[[Expr, Index], Expr]) -> Expr:
-        def body(along: Index) -> Expr:
-            replaced = dict(zip(self._dims, along, strict=True))
-            at = [replaced.get(dim, i) for dim, i in enumerate(self._index)]
-            return term(self._array[at].to(self._dtype), along)
+        return expr.reduce(op, self._extents, lambda along: term(self._at(along), along))
 
-        return expr.reduce(op, self._extents, body)
+    def _at(self, along: Sequence[Expr | int]) -> Expr:
+        replaced = dict(zip(self._dims, along, strict=True))
+        return self._array[[replaced.get(d, i) for d, i in enumerate(self._index)]].to(self._dtype)
 
     def mean(self, term: Callable[[Expr], Expr] = lambda x: x) -> Expr:
         return self.reduce("add", term) / self.count
+
+    def centre(self) -> Expr:
+        """The mean, of a fibre that is not empty. It is measured from the first element, so that
+        its error is small beside the spread, however small that is."""
+        first = self._at([0] * len(self._dims))
+        return first + self.mean(lambda x: x - first)
 
     def squared_deviations(self, mean: Expr) -> Expr:
         return self.reduce("add", lambda x: (x - mean) * (x - mean))
@@ -121,10 +126,11 @@ _lower_with(ops.all, lambda fibre: fibre.reduce("minimum"), _names_a_dim)
 @lowers(ops.var, ops.std, requires=[is_number("correction")])
 def _moment(b: LoopBuilder, *, input: Array, dim: Any, correction: float, **_: Any) -> Array:
     is_root = b.node.target is ops.std
+    b.expect_elements(*(input.shape[each] for each in dims_of(input, dim)))
 
     def moment(fibre: Fibre) -> Expr:
         freedom = maximum(expr.const(fibre.count, torch.float32) - correction, 0)
-        variance = fibre.squared_deviations(fibre.mean()) / freedom
+        variance = fibre.squared_deviations(fibre.centre()) / freedom
         return apply("sqrt", variance) if is_root else variance
 
     return reduced(input, dim, b.result.shape, b.result.dtype, moment)

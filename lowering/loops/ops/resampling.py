@@ -21,12 +21,12 @@ from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops import reductions
 from lowering.loops.ops.movement import Axis, cell_or
 from lowering.loops.ops.pointwise import maximum, minimum
-from lowering.loops.ops.table import is_floating, is_never_empty, lowers, result, widened
-from passes.shapes import sizes
+from lowering.loops.ops.table import is_floating, is_number, lowers, result, widened
+from passes.shapes import shape_of, sizes
 from passes.shapes.sizes import Size
 
 FLOAT = torch.float32
-POOLS = [is_floating, is_never_empty("input")]
+POOLS = [is_floating]
 _MAX_UNROLLED = 9
 
 
@@ -47,6 +47,7 @@ def pool(
     b: LoopBuilder, *, input: Array, kernel_size: Any, stride: Any, padding: Any, **options: Any
 ) -> Array:
     rank, is_max = len(kernel_size), "dilation" in options
+    b.expect_elements(*input.shape[-rank:])
     dilation = options.get("dilation", (1,) * rank)
     axes = list(map(Axis, input.shape[-rank:], kernel_size, stride, padding, dilation))
 
@@ -79,6 +80,7 @@ def adaptive_pool(b: LoopBuilder, *, input: Array, output_size: Sequence[Size]) 
     axes = list(zip(input.shape[-rank:], output_size, strict=True))
     if 0 in output_size:
         return result(b, lambda _: expr.const(0))
+    b.expect_elements(*input.shape[-rank:], *output_size)
     if not is_max and all(places == 1 for places in output_size):
         return reductions.total(b, input, range(-rank, 0), is_mean=True)
     even = [expr.exactly(size, places) for size, places in axes]
@@ -112,7 +114,7 @@ Taps = list[tuple[Expr, Expr | None]]  # each cell that an output blends, and it
 
 
 def _taps(mode: str, i: Expr, size: Size, places: Size, factor: Any, align_corners: bool) -> Taps:
-    if sizes.same(size, places) and (mode != "bicubic" or not factor):
+    if sizes.same(size, places):
         return [(i, None)]
     if mode == "nearest" and (whole := expr.exactly(places, size)) in (2, 4, 8):
         if factor in (None, whole):
@@ -150,12 +152,29 @@ def _cubic_far(x: Expr) -> Expr:
     return ((x * -0.75 + 3.75) * x - 6) * x + 3
 
 
-def _has_fixed_factors(node: Any) -> str | None:
-    factors = node.kwargs["scale_factor"]
-    given = factors if isinstance(factors, tuple | list) else [factors]
-    return (
-        "its scale is computed at run time" if any(isinstance(f, fx.Node) for f in given) else None
-    )
+def _axes(node: fx.Node) -> list[tuple[Size, Size, Any]]:
+    """The old size, the new size, and the factor that places the cells if the sizes do not."""
+    old, new = shape_of(node.kwargs["input"])[2:], shape_of(node)[2:]
+    factors = None if node.kwargs["recompute_scale_factor"] else node.kwargs["scale_factor"]
+    each = factors if isinstance(factors, tuple | list) else [factors] * len(new)
+    return list(zip(old, new, each, strict=True))
+
+
+def _shortcuts(node: fx.Node) -> list[tuple[Size, Size]]:
+    """Sizes that must differ. If a new size rounds down to the old one, or to twice that, some of
+    torch's kernels ignore the factor, and others do not."""
+    multiples = {"nearest": (1, 2), "area": ()}.get(str(node.kwargs["mode"]), (1,))
+    return [
+        (places, size * multiple)
+        for size, places, factor in _axes(node)
+        for multiple in multiples
+        if factor and multiple < factor < multiple + 1
+    ]
+
+
+def _takes_no_shortcut(node: fx.Node) -> str | None:
+    rounds = any(sizes.same(*pair) for pair in _shortcuts(node))
+    return "its size rounds to a multiple that its factor is not" if rounds else None
 
 
 _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "area")
@@ -167,24 +186,17 @@ _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubi
         *POOLS,
         argument_in("antialias", False),
         argument_in("mode", *_MODES),
-        _has_fixed_factors,
+        is_number("scale_factor"),
+        _takes_no_shortcut,
     ],
 )
-def _interpolate(
-    b: LoopBuilder,
-    *,
-    input: Array,
-    scale_factor: Any,
-    mode: str,
-    align_corners: Any,
-    **options: Any,
-) -> Array:
-    places = b.result.shape[2:]
+def _interpolate(b: LoopBuilder, *, input: Array, mode: str, align_corners: Any, **_: Any) -> Array:
     if mode == "area":
-        return adaptive_pool(b, input=input, output_size=places)
-    factors = None if options["recompute_scale_factor"] else scale_factor
-    factors = factors if isinstance(factors, tuple | list) else [factors] * len(places)
-    axes = list(zip(input.shape[2:], places, factors, strict=True))
+        return adaptive_pool(b, input=input, output_size=b.result.shape[2:])
+    axes = _axes(b.node)
+    b.expect_elements(*input.shape[2:])
+    for pair in _shortcuts(b.node):
+        b.expect("ne", *pair)
 
     def blended(index: Index) -> Expr:
         taps = [

@@ -34,7 +34,7 @@ def lowers(*ops: Any, requires: Iterable[Check] = ()) -> Callable[[Function], Fu
 def add_converters(backend: Backend) -> None:
     """A converter that the backend registers afterwards takes the place of the one from here."""
     for ops, lower, requires in _TABLE:
-        backend.converter(*ops, requires=requires)(labelled(lower))
+        backend.converter(*ops, requires=(_NAMES_ITS_DIMS, *requires))(labelled(lower))
 
 
 def labelled(convert: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,7 +112,14 @@ def has_fixed_window(node: fx.Node) -> str | None:
 
 def is_number(*names: str) -> Check:
     def check(node: fx.Node) -> str | None:
-        computed = (name for name in names if isinstance(node.kwargs.get(name), fx.Node))
-        return next((f"its {name} is computed at run time" for name in computed), None)
+        for name in names:
+            computed: list[fx.Node] = []
+            fx.map_arg(node.kwargs.get(name), computed.append)
+            if computed:
+                return f"its {name} is computed at run time"
+        return None
 
     return check
+
+
+_NAMES_ITS_DIMS = is_number("dim", "dim1", "dim2", "dimension", "permutation")
