@@ -41,7 +41,14 @@ def _quantized_as(dtype, scale, zero_point, **qparams):
     return acc_utils.build_raw_tensor_meta(dtype=dtype, qparams=qparams)
 
 
-_GLOBALS = {"torch": torch, "F": F, "ops": acc_ops, "inf": math.inf, "quantized_as": _quantized_as}
+_GLOBALS = {
+    "math": math,
+    "torch": torch,
+    "F": F,
+    "ops": acc_ops,
+    "inf": math.inf,
+    "quantized_as": _quantized_as,
+}
 
 
 @dataclass(frozen=True)
@@ -158,7 +165,7 @@ class _Draw:
             for call in range(_CALLS)
         }
         self._inputs, self._weights, self._values, self._lines = [], {}, [], []
-        self._unread, self._slack = [], 0
+        self._can_misfit, self._slack = set(), 0
 
     def _program(self, first):
         forms = self._chance.choices(FORMS, [f.weight for f in FORMS], k=self.pick(0, 1, 1, 2, 3))
@@ -169,23 +176,32 @@ class _Draw:
             any(self._try(form, may_fail) for _ in range(_TRIES))
             if 0 not in self._scopes:
                 break
-        returned = [name for name in self._unread[:-1] if self._often(0.9)] + self._unread[-1:]
+        returned = [f"v{at}" for at in range(len(self._lines)) if self._is_returned(at)]
         head = f"def run({', '.join(f'a{at}' for at in range(len(self._inputs)))}):"
         source = "\n    ".join([head, *self._lines, f"return [{', '.join(returned)}]"]) + "\n"
         return Program(source, self._inputs, self._weights, self._ranges, self._slack)
 
+    def _is_returned(self, at):
+        """A bad index must fail even in a result that nothing reads. Other ops are then dropped,
+        with their errors, as limits.md says."""
+        if at == len(self._lines) - 1 or at in self._can_misfit:
+            return True
+        is_read = any(f"v{at}" in line for line in self._lines[at + 1 :])
+        return self._often(0.2 if is_read else 0.8)
+
     def _try(self, form, may_fail):
         saved = list(self._inputs), dict(self._weights), dict(self._ranges), dict(self._sizes)
         self._form, self._operands, name = form, [], f"v{len(self._lines)}"
+        calls = len(self._scopes)
         try:
             line = self._written(form, name)
             self._run(line, name, may_fail)
         except _UnsuitableError:
             self._inputs, self._weights, self._ranges, self._sizes = saved
             return False
+        if len(self._scopes) < calls and "index(" not in form.text:
+            self._can_misfit.add(len(self._lines))
         self._lines.append(line)
-        read = {operand.text for operand in self._operands}
-        self._unread = [*(n for n in self._unread if n not in read or self._often(0.2)), name]
         self._slack = max(self._slack, form.slack)
         if 0 in self._scopes and isinstance(self._scopes[0][name], torch.Tensor) and not form.slack:
             inherited = (operand.flaws & ~Flaw.SPECIAL for operand in self._operands)
@@ -283,7 +299,7 @@ class _Draw:
 
     def _reused(self, suits):
         found = [v for v in self._values if not v.flaws & ~self._form.bears and suits(v)]
-        if not found or self._often(0.15):
+        if not found or self._often(0.1):
             return None
         self._operands.append(self.pick(found[-1], *found))
         return self._operands[-1]

@@ -390,6 +390,43 @@ forms(
     adds=ROUNDED,
 )
 
+# Arithmetic on sizes, writes through views, and ops that acc does not know.
+forms(
+    "{x}[: math.ceil({size()} / 2)]",
+    "{x}[min({size()}, 2) : max({size()}, 1)]",
+    "{x} + {size()} // {size()}",
+    "{x} * ({size()} % {size()})",
+    "{x}.{pick('sum', 'flip', 'unsqueeze', 'cumsum')}({size()})",
+    "{y} = {x}.clone(); {y}.narrow({d}, {size()}, 1).mul_(2)",
+    "{y} = {x}.clone(); {y}[1:] = {x}[:-1]; {y}.transpose({d}, {e})[::2] += 1",
+    "{y} = {x}.new_zeros({x[0]} + {size()}, *{x}.shape[1:]); {y}[: {x[0]}] = {x}",
+    "{y} = {x}.clone(); {y}[{(m := new('b', x[0]))}] = {x}[{m}] * 2",
+    "{x}.kron({new(x.kind, free())})",
+    kinds=NUMBERS,
+)
+forms(
+    "{x}.cummin({d})[0]",
+    "{x}.median({d})[0]",
+    "{x}.unique()",
+    "{x}[{x} > 0]",
+    "torch.tensordot({x}, {x}, ([{d}], [{d}]))",
+    kinds=NUMBERS,
+    bears=ZERO,
+)
+
+# What the passes recognize.
+forms(
+    "{y} = {x} - {x}.mean(-1, keepdim=True); "
+    "{y} = {y} / ({y}.pow(2).mean(-1, keepdim=True) + 0.1).sqrt()",
+    "{x} * ({x}.pow(2).mean({d}, keepdim=True) + 0.1).rsqrt() * {like(x)}",
+    "{x} * 0.5 * (1 + ({x} / math.sqrt(2)).erf()) + {x} * {x}.sigmoid()",
+    "{y} = torch.ones({x[-2]}, {x[-2]}, dtype=torch.bool).triu({pick(1, 1, 2, size())}); "
+    "{y} = ({x}.matmul({x}.mT) * {x[-1]} ** -0.5).masked_fill({y}, -inf).softmax(-1).matmul({x})",
+    "({x}.matmul({x}.mT) / 8 + {new('f', pick(1, x[-2]), x[-2])}).softmax(-1).matmul({x})",
+    "torch.addmm({new('f', x[-1])}, {x}.flatten(0, -2), {new('f', x[-1], x[-1])}, alpha=2)",
+    **NORM,
+)
+
 # Quantized ops. Results may be a step off, so nothing else reads them.
 quantized = "torch.quantize_per_tensor({x}, 0.25, 64, torch.quint8)"
 QUANTIZED = {"kinds": "f", "bears": ZERO, "slack": 0.5, "weight": 0.2}
