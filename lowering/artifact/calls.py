@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import inspect
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,7 @@ import torch
 from torch import Tensor
 
 from acc.calls.convention import Convention, Signature, State
-from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern, ValuePattern
+from acc.calls.patterns import ContainerPattern, Found, Pattern, TensorPattern, ValuePattern
 from acc.calls.results import Build, Given, Literal, Output, Template
 from acc.calls.slots import Slot
 from acc.capture.state.snapshot import MISSING
@@ -40,10 +42,34 @@ _KINDS: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class _Default:
-    """Takes the place of a default that a file cannot hold. The argument can only be left out."""
+    """Takes the place of a default that a file cannot hold, such as a function."""
+
+    name: str | None = None  # see `_name_of`. With none, the argument can only be left out.
 
     def __repr__(self) -> str:
-        return "its default"
+        return self.name or "its default"
+
+
+class _DefaultPattern(ValuePattern):
+    def match(self, value: Any, found: Found) -> None:
+        if self.value.name is None or _name_of(value) != self.value.name:
+            super().match(value, found)
+
+
+def _name_of(value: Any) -> str | None:
+    """The full name of a function, a class or an enum's member, if that leads to this very one."""
+    if isinstance(value, _Default):
+        return value.name
+    if isinstance(value, enum.Enum):
+        return (owner := _name_of(type(value))) and f"{owner}.{value.name}"
+    module = str(getattr(value, "__module__", None))
+    for name in (str(getattr(value, kind, None)) for kind in ("__qualname__", "__name__")):
+        found: Any = sys.modules.get(module)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is value:
+            return f"{module}.{name}"
+    return None
 
 
 def write(convention: Convention, writer: Writer) -> dict[str, Any]:
@@ -83,8 +109,10 @@ def _parameter(parameter: inspect.Parameter, writer: Writer) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": parameter.name, "kind": parameter.kind.name.lower()}
     if parameter.default is not parameter.empty:
         entry["optional"] = True
-        with contextlib.suppress(UnsavableError):
+        try:
             entry["default"] = writer.plain(parameter.default)
+        except UnsavableError:
+            entry["default_name"] = _name_of(parameter.default)
     return entry
 
 
@@ -139,7 +167,7 @@ def read(call: Any, reader: Reader) -> Convention:
     parameters = [_read_parameter(entry, reader) for entry in call["signature"]]
     signature = Signature(parameters, __validate_parameters__=False)
     patterns = {
-        name: ValuePattern(signature.parameters[name].default)
+        name: _default_pattern(signature.parameters[name].default)
         if entry is None
         else _read_pattern(entry, reader, real=True)
         for name, entry in call["arguments"].items()
@@ -157,8 +185,13 @@ def read(call: Any, reader: Reader) -> Convention:
     )
 
 
+def _default_pattern(default: Any) -> ValuePattern:
+    return _DefaultPattern(default) if isinstance(default, _Default) else ValuePattern(default)
+
+
 def _read_parameter(entry: Any, reader: Reader) -> inspect.Parameter:
-    default: Any = _Default() if entry.get("optional") else _Parameter.empty
+    name = typed(entry.get("default_name"), str, type(None))
+    default: Any = _Default(name) if entry.get("optional") else _Parameter.empty
     if "default" in entry:
         default = reader.plain(entry["default"])
     return _Parameter(entry["name"], _KINDS[entry["kind"]], default=default)

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from acc import acc_ops
 from acc.errors import GuardError
 from acc.ir import facts, metadata
 from lowering.kit.backend import Backend, Builder, Program
-from lowering.kit.weights import Weight, Weights
+from lowering.kit.interpreter import interpret
+from lowering.kit.weights import Weights
 from passes.core import analysis, derived
 from passes.core.builder import env_of
 from passes.shapes import sizes
@@ -58,7 +58,9 @@ class Handover:
             inputs = values[:count]
             if self._are_plain(inputs) and fits(*[x.shape for x in inputs], *values[count:]):
                 return program(*inputs)
-            return self._run_in_pytorch(values, weights)
+            return interpret(
+                self._partition, dict(zip(self.operands, values, strict=True)), weights
+            )
 
         return run
 
@@ -91,17 +93,6 @@ class Handover:
             raise _unexpected(misfits[0], _evaluated(misfits[0], values), actual)
         return not misfits
 
-    def _run_in_pytorch(self, given: Sequence[Any], weights: Weights) -> list[Any]:
-        values = dict(zip(self.operands, given, strict=True))
-
-        def value_of(node: fx.Node) -> Any:
-            return values[node] if node in values else weights[Weight(node)]
-
-        for node in self._partition.nodes:
-            kwargs: Any = fx.map_arg(node.kwargs, value_of)
-            values[node] = analysis.op_of(node)(**kwargs)
-        return [_as_from_a_program(node, values[node]) for node in self._partition.outputs]
-
 
 def _unguarded_conditions(builder: Builder) -> list[Condition]:
     env = env_of(builder.partition.nodes[0].graph.owning_module)
@@ -124,14 +115,6 @@ def _evaluated(node: fx.Node, values: dict[Any, int]) -> Any:
     if metadata.is_tensor(node):
         return tuple(sizes.evaluate(size, values) for size in symbolic(node).shape)
     return sizes.evaluate(symbolic(node), values)
-
-
-def _as_from_a_program(node: fx.Node, value: Any) -> Any:
-    """In memory of its own, and in eager's layout, which the passes have not kept."""
-    if not metadata.is_tensor(node) or value.layout != torch.strided or value.is_quantized:
-        return value
-    order = analysis.memory_order(node)
-    return acc_ops.laid_out(input=value, order=order) if value.dim() == len(order) else value
 
 
 def _unexpected(node: fx.Node, wanted: Any, found: Any) -> GuardError:

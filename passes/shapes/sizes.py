@@ -75,7 +75,24 @@ class Max(sympy.Function):
 
     @classmethod
     def eval(cls, a: Size, b: Size) -> Size:
-        return (a if a - b >= 0 else b) if (a - b).is_Integer else None
+        if (a - b).is_Integer:
+            return a if a - b >= 0 else b
+        shift, inner = a.as_coeff_Add()
+        if isinstance(inner, Max) and b.is_Integer and inner.args[1].is_Integer:
+            return cls(inner.args[0] + shift, max(inner.args[1] + shift, b))
+        return None
+
+
+def total(parts: Iterable[Size]) -> Size:
+    """The sum. The lengths of `x[:a]` and `x[a:]`, Min(a, n) and Max(n - a, 0), add up to n."""
+    result = sum(parts)
+    terms = () if is_static(result) else sympy.Add.make_args(result)
+    for least in (term for term in terms if isinstance(term, Min)):
+        for a, b in (least.args, least.args[::-1]):
+            if (rest := Max(b - a, 0)) in sympy.Add.make_args(result):
+                result += b - least - rest
+                break
+    return simplest(result)
 
 
 def floor_div(a: Size, b: Size) -> Size:

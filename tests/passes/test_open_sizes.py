@@ -6,9 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+from acc import acc_ops
 from acc.errors import GuardError
 from lowering import Backend, lower
-from lowering.build.handover import Handover
+from lowering.backends.reference import ReferenceBuilder
+from lowering.build import handover
 
 on_both = pytest.mark.parametrize("backend", ["cpu", "onnx"])
 LINEAR, TABLE = nn.Linear(4, 4).eval(), nn.Embedding(10, 4).eval()
@@ -25,8 +27,8 @@ def no_gradients():
 @pytest.fixture
 def in_pytorch(monkeypatch):
     """Counts the times that PyTorch ran a partition in the backend's place."""
-    runs, run = [], Handover._run_in_pytorch
-    monkeypatch.setattr(Handover, "_run_in_pytorch", lambda *args: runs.append(1) or run(*args))
+    runs, run = [], handover.interpret
+    monkeypatch.setattr(handover, "interpret", lambda *args: runs.append(1) or run(*args))
     return runs
 
 
@@ -196,9 +198,6 @@ def fails(function, *call):
 
 
 def test_pytorch_runs_a_call_that_a_converter_did_not_expect(in_pytorch):
-    from acc import acc_ops
-    from lowering.backends.reference import ReferenceBuilder
-
     backend = Backend("even", ReferenceBuilder, sizes="symbolic")
 
     @backend.converter(acc_ops.neg)

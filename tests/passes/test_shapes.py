@@ -1,5 +1,7 @@
 """Shapes, FLOPs and gradual types of whole graphs."""
 
+import functools
+
 import pytest
 import sympy
 import torch
@@ -9,7 +11,8 @@ from acc import acc_tracer
 from acc.errors import ShapeError
 from passes import shape_prop_pass
 from passes.gradual import Dyn, GraphTypeChecker, RewritingTracer, TensorType, infer_symbolic_types
-from passes.shapes import evaluate, infer_shapes, shape_of
+from passes.shapes import ShapeEnv, evaluate, infer_shapes, shape_of
+from passes.shapes.rules.indexing import slice_bounds
 
 
 class Stem(nn.Module):
@@ -84,3 +87,36 @@ def test_an_unknown_op_gives_dyn():
     module = fx.symbolic_trace(lambda x: torch.linalg.pinv(x))
     GraphTypeChecker({"x": TensorType((2, 3))}, module).type_check()
     assert result_of(module).type == Dyn
+
+
+BOUNDS = (None, -3, -1, 0, 2, 5)
+
+
+def test_a_slice_of_a_slice_has_pythons_length():
+    env = ShapeEnv()
+    size = env.symbol("n", 4, low=0)
+    parts = [slice(start, stop) for start in BOUNDS for stop in BOUNDS]
+    for first, second in zip(parts * 3, parts[::-1] + parts + sorted(parts, key=str), strict=True):
+        start, length, _ = slice_bounds(env, second, slice_bounds(env, first, size)[1])
+        for n in range(12):
+            outer = list(range(n))[first]
+            at, count = (evaluate(x, {size: n}) for x in (start, length))
+            assert count == len(outer[second]) and outer[at : at + count] == outer[second]
+    assert not env.conditions
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x: x[1:],
+        lambda x: x[1:] - x[:-1],
+        lambda x: torch.cat([x[3:], x[:3]]),
+        lambda x: x[-99:],
+    ],
+)
+def test_sizes_do_not_grow_along_a_chain_of_slices(step):
+    traced = acc_tracer.trace(
+        lambda x: functools.reduce(lambda y, _: step(y), range(40), x), torch.ones(50)
+    )
+    infer_shapes(traced, True)
+    assert len(str(shape_of(result_of(traced)))) < 40

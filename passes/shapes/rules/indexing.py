@@ -29,20 +29,22 @@ _MASKS = (torch.bool, torch.uint8)
 def slice_bounds(env: ShapeEnv, part: slice, size: Size) -> tuple[Size, Size, Size]:
     """(first index, number of elements, step) of a slice of a dim."""
 
-    def clipped(bound: Size, default: Size) -> Size:
-        if bound is None:
-            return default
-        if env.assume("lt", bound, 0):
-            return env.maximum(bound + size, 0)
-        return size if is_static(bound) and bound >= 2**62 else env.minimum(bound, size)
-
     step = 1 if part.step is None else part.step
     env.require("gt", step, 0, "a step of {} is not positive")
-    start = clipped(part.start, 0)
-    stop = clipped(part.stop, size)
-    span = stop if start == 0 else env.maximum(stop - start, 0)
-    if part.stop is None and part.start is not None and env.decide("lt", part.start, 0):
-        span = env.minimum(-part.start, size)
+    first = 0 if part.start is None else part.start
+    last = None if is_static(part.stop) and part.stop >= 2**62 else part.stop
+    # Each form has `size` in it once, or it would double in length with each slice of a slice.
+    if env.assume("lt", first, 0):
+        start, left = env.maximum(size + first, 0), env.minimum(-first, size)
+    else:
+        start, left = env.minimum(first, size), size - first
+    if last is None:
+        span = left
+    elif env.assume("lt", last, 0):
+        span = left + last
+    else:
+        span = env.minimum(last, size) - (start if env.decide("lt", first, 0) else first)
+    span = env.maximum(span, 0)
     return start, span if step == 1 else env.ceil_div(span, step), step
 
 

@@ -287,7 +287,9 @@ def _cat(env: ShapeEnv, *, tensors: Any, dim: int) -> Shaped:
         if tensor.rank != first.rank:
             raise MisfitError(f"the ranks differ: {first.rank} and {tensor.rank}")
         for axis, size in enumerate(tensor.shape):
-            shape[axis] = shape[axis] + size if axis == at else env.equal(shape[axis], size)
+            if axis != at:
+                shape[axis] = env.equal(shape[axis], size)
+    shape[at] = sizes.total(tensor.shape[at] for tensor in (first, *rest))
     return shaped(shape)
 
 
