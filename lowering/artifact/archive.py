@@ -18,11 +18,12 @@ from acc.torch_private import storage_of
 from lowering.artifact import audit, calls, container, nodes, weights
 from lowering.artifact.container import cannot_load
 from lowering.artifact.files import StrPath
-from lowering.artifact.recipe import DynamicSize, Recipe, Settings
+from lowering.artifact.recipe import Recipe, Settings
 from lowering.artifact.values import MissingClassError, Reader, Writer, cannot_save, typed
 from lowering.kit.backend import Backend
 from lowering.runtime.refit import StateKeys
 from passes import PassManager
+from passes.shapes.dynamic import DynamicSize
 
 _SAFE_BACKENDS = ("auto", "reference", "cpu", "cuda", "onnx")  # any other name would be imported
 
@@ -44,6 +45,9 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
         "nodes": nodes.write(codec.decode(recipe.nodes), objects, writer),
         "call": calls.write(recipe.convention, writer),
         "dynamic": [asdict(size) for size in recipe.dynamic],
+        "neutral_keywords": [
+            [name, writer.plain(value)] for name, value in recipe.neutral_keywords
+        ],
         "removed_checks": [writer.source(at) for at in recipe.removed_checks],
         "state_dict": {
             "used": list(dict.fromkeys(recipe.keys.of_path.values())),
@@ -135,6 +139,10 @@ def _recipe(
         StateKeys(of_path, unused, typed(keys["obstacle"], str, type(None))),
         settings,
         tuple(DynamicSize(**size) for size in saved["dynamic"]),
+        tuple(
+            (typed(name, str), typed(reader.plain(value), type(None), bool, int, float, str))
+            for name, value in saved.get("neutral_keywords", ())
+        ),
     )
 
 

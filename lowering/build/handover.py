@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 
 from acc.errors import GuardError
 from acc.ir import facts, metadata
+from lowering.kit import door
 from lowering.kit.backend import Backend, Builder, Program
 from lowering.kit.interpreter import interpret
 from lowering.kit.weights import Weights
@@ -104,6 +105,7 @@ def _unguarded_conditions(builder: Builder) -> list[Condition]:
 def _is_plain(tensor: Tensor, device: torch.device) -> bool:
     return (
         type(tensor) in (Tensor, nn.Parameter)
+        and door.obstacle(tensor) is None
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and tensor.device.type == device.type

@@ -22,7 +22,8 @@ from lowering.artifact.export import export
 from lowering.artifact.recipe import Recipe
 from lowering.build.pipeline import Built
 from lowering.build.report import Report
-from lowering.runtime import door, refit
+from lowering.kit import door
+from lowering.runtime import refit
 from lowering.runtime.following import Follower
 from lowering.runtime.gradients import inference_only
 from lowering.runtime.keywords import NeutralKeywords

@@ -19,7 +19,7 @@ from acc.torch_private.tables import tables_of
 from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built, progress
-from lowering.runtime import door
+from lowering.kit import door
 from lowering.runtime.forking import Lock, threads_that_exist
 from lowering.runtime.gradients import inference_only, refuse_backward
 from lowering.runtime.stamps import WeightWatch

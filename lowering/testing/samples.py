@@ -56,7 +56,8 @@ class Sample:
     def _drawn(self, *, weights: bool) -> list[Drawn]:
         leaves: list[Any] = []
         fx.node.map_aggregate(self.kwargs, leaves.append)
-        return [x for x in leaves if isinstance(x, Drawn) and x.is_weight == weights]
+        drawn = [x for x in leaves if isinstance(x, Drawn) and x.is_weight == weights]
+        return drawn if drawn or weights else [Drawn((N,))]  # for its size alone
 
     @property
     def is_batched(self) -> bool:
@@ -120,7 +121,7 @@ def samples_of(op: Callable[..., Any]) -> list[Sample]:
 @functools.cache
 def _table() -> dict[Callable[..., Any], list[Sample]]:
     table: dict[Callable[..., Any], list[Sample]] = {}
-    for family in (_pointwise, _views, _indexing, _reductions, _layers, _quantized):
+    for family in (_pointwise, _creation, _views, _indexing, _reductions, _layers, _quantized):
         for names, kwargs in family():
             for op in (getattr(acc_ops, name) for name in names.split()):
                 table.setdefault(op, []).append(Sample(op, kwargs))
@@ -178,6 +179,15 @@ def _pointwise() -> _Calls:
     yield "full_like", {"input": _ROWS, "fill_value": 3}
     yield "rand_like randn_like", {"input": _ROWS}
     yield "dropout", {"input": _ROWS, "p": 0.5}
+
+
+def _creation() -> _Calls:
+    yield "full", {"size": (N, 3), "fill_value": 1.5, "dtype": torch.float32}
+    yield "full", {"size": (2,), "fill_value": N, "dtype": torch.int64}
+    yield "arange", {"start": 0, "end": N, "step": 1}
+    yield "arange", {"start": 9, "end": N, "step": -2, "dtype": torch.float32}
+    yield "linspace", {"start": -1, "end": 2.5, "steps": N}
+    yield "tensor", {"data": [[1, N], [N, -4]]}
 
 
 def _views() -> _Calls:

@@ -10,6 +10,7 @@ from torch import fx
 
 from acc import acc_ops
 from acc.ir import facts, metadata
+from acc.ir.faults import can_fault
 from acc.ir.registry import OPS, Trait
 from passes.core import derived
 from passes.shapes import sizes
@@ -61,6 +62,20 @@ def escapes(node: fx.Node) -> bool:
                 seen.add(user)
                 pending.append(user)
     return False
+
+
+def mark_constants(graph: fx.Graph) -> None:
+    """A guard that reads the weights may be what keeps an op on them from failing. Nothing is
+    guarded at load time, so that op is left to each call."""
+    reads_weights: set[fx.Node] = set()
+    is_guarded = False
+    for node in graph.nodes:
+        if node.op == "get_attr" or not reads_weights.isdisjoint(node.all_input_nodes):
+            reads_weights.add(node)
+            is_guarded |= bool(metadata.traits(node) & Trait.RAISES) and node in facts.from_values
+        mark_constant(node)
+        if is_guarded and node in reads_weights and can_fault(node):
+            mark_varying(node)
 
 
 def mark_constant(node: fx.Node) -> None:

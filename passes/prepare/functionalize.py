@@ -49,8 +49,7 @@ def _functionalize(module: Any) -> bool:
 
     _Rewriter(module, [f for f in everything if f.writes and f.root not in derived.in_place]).run()
     metadata.remove_dead_nodes(graph)
-    for node in graph.nodes:
-        analysis.mark_constant(node)
+    analysis.mark_constants(graph)
     return True
 
 

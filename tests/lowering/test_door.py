@@ -95,7 +95,6 @@ def copies(fast, tmp_path):
     return load(tmp_path / "m.acc"), pickle.loads(pickle.dumps(fast)), fast
 
 
-@pytest.mark.xfail(reason="files do not hold these keywords yet")
 def test_a_keyword_may_be_passed_with_its_default(tmp_path):
     def model(x, act=torch.relu, **options):
         return act(x) / options.get("temperature", 2.0) + options.get("shift", 0)
@@ -108,7 +107,6 @@ def test_a_keyword_may_be_passed_with_its_default(tmp_path):
                 fast(x, **other)
 
 
-@pytest.mark.xfail(reason="files do not hold these keywords yet")
 def test_a_library_may_pass_its_usual_keywords(tmp_path):
     config = transformers.BertConfig(hidden_size=24, num_hidden_layers=1, intermediate_size=32)
     model, x = transformers.BertModel(config).eval(), torch.randint(99, (2, 5))

@@ -33,6 +33,14 @@ def test_work_behind_a_guard_waits_for_it(backend, work):
         fast(torch.tensor([1, 10**15]))
 
 
+def test_work_on_weights_behind_a_guard_is_not_done_at_load_time():
+    rows = torch.tensor([1, 2])
+    fast = lower(lambda x: x + TABLE[rows] if rows.max() < 10 else x, [torch.ones(4)])
+    rows += 10
+    with pytest.raises(GuardError, match="depends on"):
+        fast(torch.ones(4))
+
+
 def test_harmless_work_passes_a_guard():
     def model(x):
         y = x.exp()

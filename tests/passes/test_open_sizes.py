@@ -109,6 +109,7 @@ def test_a_broadcast_that_the_sample_did_not_show_is_still_made():
         (lambda x: x.tolist(), GuardError),
         (lambda x: x.to("meta"), RuntimeError),
         (lambda x: x.to_sparse(), None),
+        (lambda x: torch._efficientzerotensor(x.shape), None),
         (lambda x: x.t().contiguous().t(), None),
     ],
 )

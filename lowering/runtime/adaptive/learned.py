@@ -18,7 +18,7 @@ from acc.ir.registry import Trait
 from acc.ir.source import Source
 from acc.torch_private import ambient
 from acc.traced import TracedModule
-from lowering.runtime import door
+from lowering.kit import door
 from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Program, Variant, WeightError
 from passes.core import derived

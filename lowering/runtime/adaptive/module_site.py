@@ -16,7 +16,8 @@ from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.ir import structure
 from lowering.artifact.recipe import Settings
-from lowering.runtime import door, making
+from lowering.kit import door
+from lowering.runtime import making
 from lowering.runtime.adaptive import effects
 from lowering.runtime.adaptive.forms import Call
 from lowering.runtime.adaptive.learned import NEEDS_GRADIENT, Cause, Learned, Miss, needs_gradient
