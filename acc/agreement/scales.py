@@ -15,6 +15,7 @@ from torch import Tensor
 
 FLOOR = 1e-2  # the terms of a sum are seldom smaller
 _SPREAD = 16  # the largest value of one kind, as a multiple of their mean
+_SPREAD_IN_AN_IMAGE = 256  # Winograd gives a pixel the rounding of larger ones near it
 _GAP = 4  # powers of two with no value in them, between two kinds
 _EVIDENCE = 12  # chance gives this much once in 2**12 tensors
 
@@ -63,5 +64,7 @@ def _of_one_kind(terms: Tensor) -> Tensor:
         counts = present.sum(over, keepdim=True)
         means = shares.sum(over, keepdim=True) / counts
         is_smaller = counts * (mean / (2 * means)).log2() >= _EVIDENCE + math.log2(counts.numel())
-        scales = scales.minimum((means * _SPREAD).where(is_smaller, 1))
+        parts_an_image = terms.dim() >= 4 and counts.shape[-2:].numel() > 1
+        spread = _SPREAD_IN_AN_IMAGE if parts_an_image else _SPREAD
+        scales = scales.minimum((means * spread).where(is_smaller, 1))
     return scales * largest

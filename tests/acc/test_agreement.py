@@ -9,7 +9,7 @@ from torch import nn
 
 from acc import agreement
 from acc.agreement.float64 import InFloat64
-from lowering import compare
+from lowering import compare, lower
 
 LEAST = torch.finfo(torch.float32).min
 
@@ -40,7 +40,7 @@ BESIDE = {
     "two masks": lambda x: (x - 1e4 * most(x)).masked_fill(first(x), LEAST),
     "large rows": lambda x: torch.cat([x[:1], drawn(300, x.shape[1]) * 1e3]),
     "large columns": lambda x: torch.cat([x[:, :1], drawn(x.shape[0], 300) * 1e3], 1),
-    "large channels": lambda x: torch.stack([x, *drawn(30, *x.shape) * 1e3], 1)[None],
+    "large channels": lambda x: torch.stack([x, *drawn(30, *x.shape) * 1e3])[None],
     "a ramp": lambda x: torch.cat([x, torch.arange(5e3).expand(len(x), -1)], 1),
 }
 
@@ -77,6 +77,15 @@ def test_rounding_of_the_terms_raises_no_alarm(name, shape, size, rounding):
         x = drawn(*shape, seed=seed) * size
         rounded = x + drawn(*shape, seed=99 + seed) * size * rounding
         assert not differs(AFTER_A_SUM[name](x), AFTER_A_SUM[name](rounded)), seed
+
+
+def test_winograd_beside_a_bright_region_raises_no_alarm_but_a_wrong_dim_region_does():
+    layers = [nn.Conv2d(64, 64, 3, padding=1, bias=False) for _ in range(3)]
+    model, x = nn.Sequential(*layers, nn.ReLU()).eval(), drawn(2, 64, 32, 32)
+    x[:, :, :10] *= 3e3
+    expected = model(x).detach()
+    assert not differs(expected, lower(model, [x], backend="cpu")(x))
+    assert differs(expected, expected * (torch.arange(32) < 31)[:, None])
 
 
 def test_on_values_of_one_kind_an_error_is_a_share_of_the_largest():

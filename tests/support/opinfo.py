@@ -19,6 +19,7 @@ from acc import acc_tracer, acc_utils, agreement
 from acc.capture.record import spellings
 from acc.ir import structure
 from lowering import LoweredModule, lower
+from lowering.kit.fallback import FallbackWarning
 
 DTYPES = (torch.float32, torch.int64, torch.bool, torch.bfloat16)
 REORDERED = ("nn.functional.multi_head_attention_forward",)
@@ -105,30 +106,33 @@ def main(arguments=None, convert=acc_tracer.trace):
     parser = argparse.ArgumentParser()
     parser.add_argument("-k", default="")
     parser.add_argument("--samples", type=int, default=6, help="per op and dtype, evenly spread")
-    parser.add_argument("--backend", help="lower for it, and try only the first form of each op")
+    parser.add_argument("--backend", help="lower for it, and try one form for each sample")
     options = parser.parse_args(arguments)
     if options.backend:
         convert = functools.partial(lower, backend=options.backend, verify=False)
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", FallbackWarning)
     torch.set_num_threads(1)
     ran, normalized, ops, failures = 0, 0, 0, {}
     for info in op_db:
         forms = variants(info) if options.k in info.name else []
-        forms = forms[:1] if options.backend else forms
         ops, before = ops + bool(forms), (ran, len(failures))
         for dtype in (d for d in DTYPES if forms and info.supports_dtype(d, "cpu")):
             samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 500))
             wanted = options.samples if dtype == torch.float32 else options.samples // 3
             step = max(1, len(samples) // max(wanted, 1))
-            for sample, form in itertools.product(samples[::step], forms):
-                try:
-                    verdict = check(info, form, sample, convert)
-                except Exception as error:
-                    key = (info.name, getattr(form, "__name__", ""), dtype)
-                    failures.setdefault(key, f"{error!r:.300} on {sample.summary():.300}")
-                else:
+            for sample in samples[::step]:
+                for form in forms:
+                    try:
+                        verdict = check(info, form, sample, convert)
+                    except Exception as error:
+                        key = (info.name, getattr(form, "__name__", ""), dtype)
+                        failures.setdefault(key, f"{error!r:.300} on {sample.summary():.300}")
+                        continue
                     ran += verdict is not None
                     normalized += bool(verdict)
+                    if options.backend and verdict is not None:
+                        break
         takes_a_dtype = any(info.supports_dtype(dtype, "cpu") for dtype in DTYPES)
         if forms and takes_a_dtype and (ran, len(failures)) == before:
             failures[info.name, info.variant_test_name] = "eager took none of its samples"

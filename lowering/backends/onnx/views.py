@@ -10,7 +10,6 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims
-from passes.core.builder import env_of
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size
@@ -40,8 +39,7 @@ def _expand(b: OnnxBuilder, *, input: Value, **_: Any) -> str:
 
 @converter(ops.slice_tensor, empty=True)
 def _slice(b: OnnxBuilder, *, input: Value, dim: int, start: Size, stop: Size, **_: Any) -> str:
-    env = env_of(b.node.graph.owning_module)
-    shift = input.shape[dim] * env.minimum(1, env.maximum(0, -start))  # if it counts from the end
+    shift = input.shape[dim] if b.assume("lt", start, 0) else 0
     return b.narrow(input, dim, start + shift, stop + shift)
 
 
@@ -116,12 +114,9 @@ def _pads_outward(node: fx.Node) -> str | None:
 @converter(ops.pad, requires=[_pads_outward, has_dims])
 def _pad(b: OnnxBuilder, *, input: Value, pad: Sequence[Size], mode: str, value: Any) -> str:
     for size, before, after in zip(reversed(input.shape), pad[::2], pad[1::2], strict=False):
-        for cells in (before, after, before + after) if mode == "constant" else ():
-            b.at_least(size + cells, 1)  # a crop leaves something
-        for cells in () if mode == "constant" else (before, after):
-            b.at_least(cells, 0)
-            if mode != "replicate":
-                b.at_least(size, cells + int(mode == "reflect"))
+        for cells in (before, after, before + after):
+            # Only a constant padding may crop, and it must leave something.
+            b.at_least(cells, 1 - size if mode == "constant" else 0)
     unpadded = [0] * (input.rank - len(pad) // 2)
     amounts = b.ints([*unpadded, *pad[::2][::-1], *unpadded, *pad[1::2][::-1]])
     kind = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
