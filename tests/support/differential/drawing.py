@@ -5,9 +5,11 @@ size that an op needs on each call, or on all but one.
 """
 
 import functools
+import inspect
 import linecache
 import math
 import random
+import zlib
 from dataclasses import dataclass
 
 import torch
@@ -72,8 +74,9 @@ class Program:
     calls = range(1, _CALLS)
 
     def function(self):
-        name = f"<program {hash(self.source)}>"
+        name = f"<program {zlib.crc32(self.source.encode())}>"
         linecache.cache[name] = len(self.source), None, self.source.splitlines(True), name
+        inspect.modulesbyfile[name] = __name__  # or reading the source looks at every module
         scope = {"__name__": "program", **_GLOBALS, **self.weights}
         exec(compile(self.source, name, "exec"), scope)
         return scope["run"]

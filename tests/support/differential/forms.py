@@ -351,9 +351,9 @@ forms(
     "enable_gqa=True)",
     **NORM | {"ranks": (4,)},
 )
-for name, gates, state in (("lstm", 12, "[{h}, {h}]"), ("gru", 9, "{h}")):
-    forms(
-        f"{{y}} = {{(h := new('f', (ways := pick(1, 2)), x[1 - (first := flag())], 3))}}; "
+for name, gates, state in (("lstm", 12, "[{y}, {y}]"), ("gru", 9, "{y}")):
+    forms(  # torch crashes if the state does not fit the batch
+        "{y} = {new('f', (ways := pick(1, 2)), 1, 3)}.repeat(1, {x[1 - (first := flag())]}, 1); "
         f"{{y}} = torch.{name}({{x}} / 4, {state}, "
         f"[{{w({gates}, x[2])}}, {{w({gates}, 3)}} / 8, *[{{w({gates})}}] * 2] * {{ways}}, "
         "True, 1, 0.0, False, {ways == 2}, {first})[{pick(0, 1)}]",

@@ -1,6 +1,7 @@
 """Running programs in a child process, so that a crash is one more result, and counting."""
 
 import collections
+import faulthandler
 import multiprocessing
 import signal
 import traceback
@@ -17,7 +18,7 @@ from passes import Pass
 from tests.support.differential.drawing import draw
 from tests.support.differential.fences import fenced
 
-_PROGRAMS_IN_A_CHILD = 500  # it can never unload a built library
+_PROGRAMS_IN_A_CHILD = 2000  # it can never unload a built library
 _CPU_SECONDS = 30  # for one program, past which it hangs
 _OUR_FAULTS = (BuildError, PassError)  # typed errors, but not refusals
 
@@ -126,6 +127,7 @@ def judge(seed, backend, announce=lambda stage: None):
 
 @torch.no_grad()
 def _work(seeds, backend, pipe):
+    faulthandler.disable()  # the parent reports a crash
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     for seed in seeds:
