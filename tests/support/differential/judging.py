@@ -14,6 +14,7 @@ from acc import agreement
 from acc.errors import AccError, BuildError, PassError
 from acc.ir.registry import OPS
 from lowering import lower
+from lowering.kit.fallback import FallbackWarning
 from passes import Pass
 from tests.support.differential.drawing import draw
 from tests.support.differential.fences import fenced
@@ -129,6 +130,7 @@ def judge(seed, backend, announce=lambda stage: None):
 def _work(seeds, backend, pipe):
     faulthandler.disable()  # the parent reports a crash
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", FallbackWarning)  # it would hide a broken converter
     torch.set_num_threads(1)
     for seed in seeds:
         signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
