@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.ir import inert, structure
+from acc.ir import inert, structure, subclasses
 from acc.torch_private import is_buffer_object, overrides_torch_function
 
 
@@ -119,7 +119,8 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
     if isinstance(value, Tensor):
         device = None if value.is_meta else value.device
         shape = tuple(value.shape)
-        pattern = TensorPattern(value.dtype, device, shape, value.layout, _tensor_class(value))
+        cls = type(value) if subclasses.is_special(value) else Tensor
+        pattern = TensorPattern(value.dtype, device, shape, value.layout, cls)
         pattern.attributes = {k: ValuePattern(v) for k, v in attributes_of(value).items()} or None
         return pattern
     if (parts := structure.children(value)) is None:
@@ -130,7 +131,8 @@ def pattern_of(value: Any, path: structure.Path) -> Pattern:
 
 def attributes_of(tensor: Tensor) -> dict[str, Any]:
     """What the user has set on a tensor. Names with an underscore are torch's own marks."""
-    marks = ("persistent",) if is_buffer_object(tensor) else ()
+    marks = ["persistent"] if is_buffer_object(tensor) else []
+    marks += subclasses.inner_tensors(tensor)  # the graph reads those afresh
     return {k: v for k, v in vars(tensor).items() if not k.startswith("_") and k not in marks}
 
 

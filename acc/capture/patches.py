@@ -14,9 +14,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 from acc import torch_private
+from acc.calls.control_flow import CONTROL_FLOW
 from acc.calls.stand_ins import module_behind
 from acc.capture.python.reach import is_users, names_in
 from acc.capture.record import extensions, tracked
@@ -60,6 +62,9 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[conte
         stack.enter_context(torch_private.compilation_off())
         for name in ("is_compiling", "is_exporting"):
             intercept(torch.compiler, name, _is_compiling)
+        intercept(torch, "compile", _compile_nothing)
+        for cls in CONTROL_FLOW:
+            intercept(cls, "__call__", _call_control_flow)
         intercept(np.random, "default_rng", _new_generator)
         intercept(nn.Module, "__call__", _call_module)
         intercept(nn.Module, "__setattr__", _set_attribute)
@@ -137,6 +142,16 @@ def _is_compiling(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> 
     return in_transformers or not is_users(caller.f_code)
 
 
+def _compile_nothing(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
+    """`torch.cond` compiles its branches, and may be the first to import Dynamo."""
+    model = args[0] if args else kwargs.get("model")
+    return (lambda model: model) if model is None else model
+
+
+def _call_control_flow(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
+    return record_opaque(recorder, "call_function", args[0], args[0], args[1:], kwargs)
+
+
 def _new_generator(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
     generator = original(*args, **kwargs)
     if all(seed is None for seed in (*args, *kwargs.values())) and is_users(user_frame().f_code):
@@ -182,6 +197,8 @@ def _call_as_written(recorder: Recorder, original: Any, args: Any, kwargs: Any) 
 
 
 def _call_on_generator(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
+    if sys._getframe(2).f_globals is vars(torch.utils.checkpoint):  # it is for the backward pass
+        return _call_unrecorded(recorder, original, args, kwargs)
     recorder.generators.note_draw()
     return _call_as_written(recorder, original, args, kwargs)
 

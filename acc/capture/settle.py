@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from acc import acc_ops
+from acc.calls.control_flow import CONTROL_FLOW
 from acc.capture.run import Run
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
@@ -58,7 +59,8 @@ class Comparison:
             target = str(target if is_named else facts.tensor_meta.get(node))
         kwargs = {k: v for k, v in node.kwargs.items() if target is not acc_ops.guard or k != "at"}
         operands = fx.map_arg((node.args, kwargs), lambda n: f"%{self._numbers[n]}")
-        key = f"{node.op} {getattr(target, '__name__', target)} {operands}"
+        name = target if isinstance(target, CONTROL_FLOW) else getattr(target, "__name__", target)
+        key = f"{node.op} {name} {operands}"
         return self._table.setdefault(key, len(self._table))
 
     def same_computation(self) -> bool:

@@ -117,7 +117,7 @@ def compilation_off() -> contextlib.AbstractContextManager[Any]:
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """The same object for as long as the memory lives; None for sparse and wrapper tensors."""
+    """The same object for as long as the memory lives; None for sparse and batched tensors."""
     if not torch._C._has_storage(tensor) or torch._C._functorch.is_batchedtensor(tensor):
         return None
     return tensor.untyped_storage()
@@ -140,6 +140,12 @@ def overrides_torch_function(cls: type) -> bool:
     handler = getattr(cls, "__torch_function__", None)
     default = getattr(handler, "__func__", None) is Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
     return not default and handler is not torch._C._disabled_torch_function_impl
+
+
+def overrides_dispatch(cls: Any) -> bool:
+    """False for fake tensors, which stand for plain ones."""
+    is_fake = issubclass(cls, torch._subclasses.FakeTensor)
+    return not is_fake and cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def qualified_op_name(function: Any) -> str | None:

@@ -17,6 +17,7 @@ from acc.capture.record.watch import OpaqueCall
 from acc.capture.state.backups import PythonRng
 from acc.ir import metadata, structure
 from acc.ir.registry import OPS, activated
+from acc.ir.subclasses import with_inner
 from acc.shape_impls import shape_impl
 from acc.torch_private import no_torch_function, unbatched
 
@@ -63,7 +64,7 @@ def record_opaque(
         run = shape_impl(target if kind == "call_function" and target in OPS else run)
     before = list(structure.leaves((values, named)))
 
-    call = OpaqueCall(list(map(unbatched, operands)))
+    call = OpaqueCall(with_inner(list(map(unbatched, operands))))
     # The call draws afresh on every run, so its draws freeze nothing.
     python_rng = PythonRng(recorder.snapshot.generators)
     try:
@@ -89,7 +90,9 @@ def record_opaque(
         if not call.writes and structure.tensors_in(result):
             result = structure.map_leaves(result, lambda leaf: recorder.distinct(leaf, operands))
         metadata.set_result(node, result)
-        aliases = metadata.shares_memory(result, operands)
+        aliases = metadata.shares_memory(
+            with_inner(structure.tensors_in(result)), with_inner(operands)
+        )
     metadata.note_behaviour(node, aliases=aliases, writes=call.writes, random=call.random)
     if call.writes_outside:
         recorder.note_outside_write(node)

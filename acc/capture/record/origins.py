@@ -18,6 +18,7 @@ class Element:
     key: Any
     described: facts.Described
     value: Any  # if it has no tensors
+    graph: fx.Graph  # that was being recorded
     node: fx.Node | None = None
 
 

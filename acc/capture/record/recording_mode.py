@@ -19,7 +19,7 @@ from acc.calls import autocast
 from acc.capture.options import Options
 from acc.capture.python import reach, syntax
 from acc.capture.python.checks import ConditionalExceptionWrapper
-from acc.capture.record import casts, extensions, queries, spellings, tracked
+from acc.capture.record import casts, extensions, higher_order, queries, spellings, tracked
 from acc.capture.record.attributes import Attributes
 from acc.capture.record.generators import Generators
 from acc.capture.record.interface import Recorder
@@ -33,6 +33,7 @@ from acc.capture.state.snapshot import Snapshot
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Op, Trait, activated, active
 from acc.ir.source import Source, is_library, user_frame
+from acc.ir.subclasses import any_special
 from acc.shape_impls import ShapeImpls, shape_impl
 from acc.torch_private import (
     inside_vmap,
@@ -42,6 +43,7 @@ from acc.torch_private import (
     with_torch_function,
     without_torchs_own,
 )
+from acc.torch_private.higher_order import HigherOrderOperator
 
 _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
@@ -49,6 +51,11 @@ _RESHAPES_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "transpose_", "swapdim
 _CHANGES_GEOMETRY = _RESHAPES_IN_PLACE | {"swapaxes_", "as_strided_"}
 _MAY_DO_NOTHING = (acc_ops.contiguous, acc_ops.to_dtype, acc_ops.flatten)
 _NEEDS_STRIDES = frozenset({"view", "view_as"})  # these fail where their op, reshape, copies
+
+
+def _has_special(types: Any, args: _Args, kwargs: _Kwargs) -> bool:
+    """`types` leaves out the classes that only the dispatcher hands a call to."""
+    return any(map(overrides_torch_function, types)) or any_special((*args, *kwargs.values()))
 
 
 class RecordingMode(TorchFunctionMode, Recorder):
@@ -115,12 +122,14 @@ class RecordingMode(TorchFunctionMode, Recorder):
         if active.recording is not self:
             return func(*args, **kwargs)
         name = spellings.name_of(func)
+        if isinstance(func, HigherOrderOperator):
+            return higher_order.record(self, func, args, kwargs)
         if (answer := queries.answer(self, func, name, args, kwargs)) is not NotImplemented:
             return answer
         with self.tape.within(called=self.tape.place.called or name):
             try:
                 result = NotImplemented
-                if not any(map(overrides_torch_function, types)) or name in queries.SIZES:
+                if name in queries.SIZES or not _has_special(types, args, kwargs):
                     result = self._normalize(func, name, args, kwargs)
                 if result is NotImplemented:
                     result = self._record_as_written(func, name, args, kwargs)

@@ -20,7 +20,7 @@ from acc.capture.record.attributes import Attributes
 from acc.capture.record.origins import Element, Origin
 from acc.capture.record.templates import template_of
 from acc.errors import TraceError
-from acc.ir import facts, inert, metadata, structure
+from acc.ir import facts, inert, metadata, structure, subclasses
 from acc.ir.registry import Recording, Trait, active
 from acc.ir.source import Source
 from acc.torch_private import no_torch_function, storage_of
@@ -70,7 +70,8 @@ class Memory:
 
 class Tape:
     def __init__(self, recording: Recording, attributes: Attributes, *, normalized: bool) -> None:
-        self.graph = fx.Graph()
+        self.graph = self._outermost = fx.Graph()
+        self._closed: set[fx.Graph] = set()
         self.attributes = attributes
         self.normalized = normalized
         self.place = Place()
@@ -96,6 +97,43 @@ class Tape:
         finally:
             self.place = outer
 
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[fx.Graph]:
+        """Record code that may not run into a graph that lasts as long as this block.
+
+        Its nodes may use those of the graphs around it, and the outermost has all the constants.
+        """
+        graph, pinned = fx.Graph(), set(self._pinned)
+        try:
+            with self._adding_to(graph), self.within(called="", check=None):
+                yield graph
+        finally:
+            self._pinned = pinned
+            self._closed.add(graph)
+            for node in reversed(graph.nodes):
+                graph.erase_node(node)
+
+    @contextlib.contextmanager
+    def _adding_to(self, graph: fx.Graph) -> Iterator[None]:
+        if graph in self._closed:
+            raise self.refuse(
+                "this value was made inside a function of cond or while_loop, which may not run",
+                "return it from that function",
+            )
+        outer, self.graph = self.graph, graph
+        try:
+            yield
+        finally:
+            self.graph = outer
+
+    def parameter(self, sample: Any) -> Any:
+        """What a function that is recorded `aside` should be given for an argument that varies."""
+        node = self.add("placeholder", "argument")
+        metadata.set_result(node, sample)
+        if not isinstance(sample, Tensor):
+            facts.from_values.add(node)
+        return self.bind(sample, node)
+
     def source(self) -> Source:
         return self.place.source or Source.of_caller(self.place.module_path)
 
@@ -120,7 +158,7 @@ class Tape:
         name = f"{target}_value" if target == "self" else None
         if isinstance(target, str) and not target.isascii():
             name = op  # fx would keep letters that Python normalizes
-        node = self.graph.create_node(
+        node = (self._outermost if op == "get_attr" else self.graph).create_node(
             op, target, self.argument(tuple(args)), self.argument(kwargs or {}), name
         )
         metadata.set_source(node, self.source())
@@ -144,6 +182,9 @@ class Tape:
 
     def node(self, origin: Origin, *, used: bool = True) -> fx.Node:
         """The node of an origin. `used` is false if the value is only being returned."""
+        if origin.graph is not self.graph:
+            with self._adding_to(origin.graph):
+                return self.node(origin, used=used)
         if isinstance(origin, Element):
             origin.node = origin.node or self._extract(origin)
             return origin.node
@@ -155,12 +196,14 @@ class Tape:
     def element(self, whole: Origin, key: Any, value: Any) -> Element:
         with no_torch_function():
             described = metadata.describe(value)
-        return Element(whole, key, described, value if described is None else None)
+        return Element(whole, key, described, value if described is None else None, self.graph)
 
     def _extract(self, element: Element) -> fx.Node:
         whole, key = self.node(element.whole), element.key
         is_field = isinstance(key, structure.Field)
-        if not self.normalized:
+        if metadata.is_tensor(whole):  # a tensor inside a special one, which no acc op takes
+            node = self.add("call_function", getattr, (whole, key.name))
+        elif not self.normalized:
             access = (getattr, (whole, key.name)) if is_field else (operator.getitem, (whole, key))
             node = self.add("call_function", *access)
             facts.pure.add(node)
@@ -242,6 +285,10 @@ class Tape:
         with no_torch_function():
             if memory := self.memory(tensor, made_here=made_here):
                 memory.views[_geometry(tensor)] = origin
+            for name, inner in subclasses.inner_tensors(tensor).items():
+                if not self.origin_of(inner):
+                    part = self.element(origin, structure.Field(name), inner)
+                    self.bind_tensor(inner, part, made_here=False)
 
     def note_tuple(self, result: tuple[Any, ...], node: fx.Node) -> None:
         """If the model returns it as it is, the graph need not take it apart."""
@@ -339,8 +386,8 @@ class Tape:
                 origin = self.call(acc_ops.clone, tensor, input=literal, memory_format=None)
             else:
                 self.strangers.append((weakref.ref(tensor), self.source()))
-                same = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
-                origin = self._constant(same)
+                as_it_is = isinstance(tensor, nn.Parameter) or subclasses.is_special(tensor)
+                origin = self._constant(tensor if as_it_is else tensor.detach())
             self.bind_tensor(tensor, origin, made_here=False)
             self._adopted[id(tensor)] = self._origins[id(tensor)]
         return origin

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.ir import inert
+from acc.ir import inert, subclasses
 from acc.torch_private import set_version, storage_of, version_of
 
 
@@ -26,6 +26,10 @@ class Backups:
         self._trainable: dict[int, tuple[Tensor, bool]] = {}
 
     def save(self, tensor: Tensor) -> None:
+        if inner := subclasses.inner_tensors(tensor):  # its own storage is a pretence
+            for each in inner.values():
+                self.save(each)
+            return
         if id(tensor) not in self._geometries:
             self._geometries[id(tensor)] = (tensor, tensor.data)
             if not tensor.is_inference():
