@@ -70,7 +70,9 @@ def foreign_writes(tree):
                 pass
             case _:
                 continue
-        if re.fullmatch(r"(.*[._])?(recorder|recording|tape|watch)\.\w+", ast.unparse(field)):
+        if re.fullmatch(
+            r"(.*[._])?(recorder|recording|tape|watch)\.(?!tape$)\w+", ast.unparse(field)
+        ):
             yield ast.unparse(node)
 
 

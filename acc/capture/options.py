@@ -20,6 +20,7 @@ class Options:
     keep_constant_checks: bool = False  # give a node even to a check that cannot fail
     replay: bool = False  # go through a GraphModule's nodes rather than its code
     flat_outputs: bool = False  # one output per tensor, however the result is nested
+    keys_differ: bool = False  # run as if what an earlier run cached were for other sizes
     # Entered around each run of the model's code, by a caller that has more to learn from it.
     observer: Callable[[], AbstractContextManager[Any]] = nullcontext
     concrete: dict[str, Any] = field(default_factory=dict)

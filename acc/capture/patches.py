@@ -63,8 +63,8 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[conte
         for name in ("is_compiling", "is_exporting"):
             intercept(torch.compiler, name, _is_compiling)
         intercept(torch, "compile", _compile_nothing)
-        for cls in CONTROL_FLOW:
-            intercept(cls, "__call__", _call_control_flow)
+        for kind in CONTROL_FLOW:
+            intercept(kind, "__call__", _call_control_flow)
         intercept(np.random, "default_rng", _new_generator)
         intercept(nn.Module, "__call__", _call_module)
         intercept(nn.Module, "__setattr__", _set_attribute)

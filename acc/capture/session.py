@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -80,14 +80,16 @@ class _Session:
 
         return Snapshot(model, is_leaf)
 
-    def record(self, snapshot: Snapshot | None = None) -> Run:
+    def record(self, snapshot: Snapshot | None = None, *, keys_differ: bool = False) -> Run:
         """One run. It leaves tensors and generators as they were, and Python state changed."""
         snapshot = snapshot or self.snapshot
+        model, args, kwargs, options = self._call
+        options = replace(options, keys_differ=keys_differ)
         for _ in range(2):  # a module that the first attempt imports may draw numbers, once
             backups, python_rng = Backups(), PythonRng(snapshot.generators)
             try:
                 with settings_preserved():
-                    run = Run(*self._call, snapshot, backups)
+                    run = Run(model, args, kwargs, options, snapshot, backups)
             finally:
                 backups.restore()
                 drew = python_rng.restore()
@@ -106,14 +108,17 @@ class _Session:
         """Decide what each call must guard, and write back, of all that the model stored."""
         changes = [change for change in self.snapshot.changes() if not change.in_leaf]
         carried = [change for change in changes if _feeds_the_graph(change, run)]
-        others = [change for change in changes if change not in carried]
         nodes = list(run.outputs)
         templates = {id(change): run.template(change.stored, nodes) for change in changes}
+        stored = nodes[len(run.outputs) :]
+        may_be_a_table = carried and not self.written and run.tape.from_inputs.isdisjoint(stored)
+        if settled := bool(may_be_a_table) and self._settles(run, changes, []):
+            carried = []  # a table that is extended or converted once
+        others = [change for change in changes if change not in carried]
         for change in carried:
             change.slot.set(change.old)
-        settled = not others or self._settles(run, carried)
+        settled = settled or not others or self._settles(run, changes, carried)
 
-        stored = nodes[len(run.outputs) :]
         varies = any(node in run.tape.from_inputs or node in run.tape.from_sizes for node in stored)
         is_cache = not all(isinstance(c.new, structure.SCALARS) or c.accumulates for c in others)
         counts = any(change.accumulates for change in changes)
@@ -128,10 +133,30 @@ class _Session:
             after, at = templates[id(change)], run.written_at(change)
             run.convention.state.append(State(change.slot, before, after, change.accumulates, at))
 
-    def _settles(self, first: Run, carried: list[Change]) -> bool:
+    def _settles(self, first: Run, changes: list[Change], carried: list[Change]) -> bool:
+        if (again := self._again(first, changes, carried)) is None:
+            return False
+        if again.depends_on_sizes():
+            missed = None
+            if not carried and again.follows_from_its_key():
+                missed = self._again(first, changes, carried, keys_differ=True)
+            if missed is None or missed.depends_on_sizes():
+                for pattern in first.convention.tensor_patterns():
+                    pattern.shape = pattern.sample_shape
+        return True
+
+    def _again(
+        self, first: Run, changes: list[Change], carried: list[Change], *, keys_differ: bool = False
+    ) -> settle.Comparison | None:
+        """Of a run from the state that the first left. None if it computes or leaves another."""
         left = self._take_snapshot()
+        stored: tuple[list[fx.Node], ...] = ([], [])
         try:
-            second = self.record(left)
+            for change in changes if keys_differ else ():
+                first.template(change.new, stored[0])
+            second = self.record(left, keys_differ=keys_differ)
+            for change in changes if keys_differ else ():
+                second.template(change.slot.get(), stored[1])
             guarded = {(id(change.slot.holder), change.slot.key) for change in carried}
             steady = all(
                 c.in_leaf
@@ -141,16 +166,12 @@ class _Session:
                 for c in left.changes()
             )
         except Exception:  # the second call fails, so the guard must keep it from running
-            return False
+            return None
         finally:
             left.restore()
         comparison = settle.Comparison(first, second, buffers_change=bool(self.written))
-        if not (steady and comparison.same_computation()):
-            return False
-        if comparison.depends_on_sizes():
-            for pattern in first.convention.tensor_patterns():
-                pattern.shape = pattern.sample_shape
-        return True
+        stores_alike = comparison.numbers(stored[0]) == comparison.numbers(stored[1])
+        return comparison if steady and stores_alike and comparison.same_computation() else None
 
 
 def _feeds_the_graph(change: Change, run: Run) -> bool:

@@ -4,10 +4,15 @@ Many models store things that do not: a table built on first use, the last input
 activations that a hook collects. Guarding those would refuse every second call. So the model is
 recorded again from the state that the first call left. If it computes the same thing, and leaves
 the same state, then one graph serves every call.
+
+What was stored may fit the sample's sizes alone, and then those are pinned. A cache that compares
+its key with the call's sizes is recorded a third time, as if they differed. If that fills it as
+the first call did, and it follows from its key alone, then it is only a shortcut and pins nothing.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -20,6 +25,8 @@ from acc.capture.run import Run
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
 
+_MAY_KEEP_THEIR_INPUT = (acc_ops.to_dtype, acc_ops.contiguous, acc_ops.detach)
+
 
 class Comparison:
     """Numbers the nodes of two runs, so that equal computations get equal numbers."""
@@ -29,6 +36,13 @@ class Comparison:
         self._table: dict[str, int] = {}
         self._numbers: dict[fx.Node, int] = {}
         self._reused = [first.tape.node(origin) for origin in first.tape.read_later]
+        self._keys = [
+            (
+                [first.tape.node(n.origin) for n in kept if n.tape is first.tape],
+                [second.tape.node(n.origin) for n in now],
+            )
+            for kept, now, _ in second.tape.lookups
+        ]
         inherited = self._inherited()
         for run in (first, second):
             for node in run.tape.graph.nodes:
@@ -51,6 +65,8 @@ class Comparison:
 
     def _number(self, node: fx.Node, run: Run) -> int:
         target = node.target
+        if target in _MAY_KEEP_THEIR_INPUT and node in facts.aliases:
+            return self._numbers[node.all_input_nodes[0]]
         if node.op in ("get_attr", "call_module") and node not in facts.check:
             value = run.tape.attributes.used[str(target)]
             is_named = run.tape.attributes.path_of(value) == target and "_constant" not in str(
@@ -65,7 +81,8 @@ class Comparison:
 
     def same_computation(self) -> bool:
         first, second = self._first, self._second
-        if any(node in first.tape.from_inputs for node in self._reused):
+        read = [*self._reused, *(node for kept, _ in self._keys for node in kept)]
+        if any(node in first.tape.from_inputs for node in read):
             return False
         if self._reused and self._buffers_change:
             return False
@@ -80,6 +97,25 @@ class Comparison:
         reused_sizes = not self._first.tape.from_sizes.isdisjoint(self._reused)
         from_sizes = self._second.tape.from_sizes
         return reused_sizes or any(guard in from_sizes for guard in self._new_guards())
+
+    def follows_from_its_key(self) -> bool:
+        """Whether all lookups are by one key, and what was reused depends on no other size."""
+        keys = {self.numbers(side) for sides in self._keys for side in sides}
+        lookups = {lookup.node for lookup in self._second.tape.lookups}
+        others = (guard for guard in self._new_guards() if guard.kwargs["value"] not in lookups)
+        if len(keys) != 1 or not self._second.tape.from_sizes.isdisjoint(others):
+            return False
+        (key,), pending, seen = keys, list(self._reused), set()
+        while pending:
+            if (node := pending.pop()) not in seen and self._numbers[node] not in key:
+                if node.op == "placeholder":
+                    return False
+                seen.add(node)
+                pending += node.all_input_nodes
+        return True
+
+    def numbers(self, nodes: Iterable[fx.Node]) -> tuple[int, ...]:
+        return tuple(self._numbers[node] for node in nodes)
 
     def _new_guards(self) -> list[fx.Node]:
         old = {self._numbers[node] for node in self._first.tape.graph.nodes}

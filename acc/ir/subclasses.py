@@ -37,6 +37,13 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
     return {name: value for name, value in held.items() if inert.is_a(value, Tensor)}
 
 
+def inner(tensor: Tensor, name: str) -> Tensor:
+    """The target of a node that reads one of `inner_tensors`."""
+    if not is_special(tensor):
+        raise NotImplementedError(f"a plain tensor, such as a meta one, has no {name} inside it")
+    return inner_tensors(tensor)[name]
+
+
 def with_inner(tensors: list[Tensor]) -> list[Tensor]:
     return [
         each

@@ -13,6 +13,7 @@ from acc.capture.record import spellings
 from acc.errors import TraceError
 from acc.ir import structure
 from acc.ir.source import Source
+from acc.ir.subclasses import is_special
 from acc.shape_impls import shape_impl
 from acc.torch_private import device_constructors, storage_of
 
@@ -87,6 +88,8 @@ class MetaTensorMode(TorchFunctionMode):
         """A meta tensor like `tensor`."""
         if tensor.is_meta:
             return tensor
+        if is_special(tensor):
+            return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
         meta = tensor.detach().to("meta")
         if _is_small(meta):
             self._remember(meta, tensor)

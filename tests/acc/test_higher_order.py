@@ -131,6 +131,14 @@ def test_a_branch_may_not_reach_outside_itself():
         )
 
 
+def test_inside_a_leaf_module():
+    leaf = model_of(branches)
+    traced = acc_tracer.trace(
+        nn.Sequential(leaf).eval(), inputs()[0], leaf_module_list=[type(leaf)]
+    )
+    assert_same(traced(x := inputs()[1]), leaf(x))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpoint_leaves_nothing_in_the_graph(reentrant):
     model = model_of(lambda self, x: checkpoint(self.a, x, use_reentrant=reentrant).relu())

@@ -69,7 +69,6 @@ def test_it_takes_a_mode(builds, mode):
     assert builds() == 1
 
 
-@pytest.mark.xfail(reason="the tracer does not take it yet")
 def test_a_break_inside_autocast(builds):
     layer, x = nn.Linear(4, 4), torch.randn(2, 4)
 
@@ -86,7 +85,6 @@ def test_a_break_inside_autocast(builds):
         assert not torch.is_autocast_enabled("cpu")
 
 
-@pytest.mark.xfail(reason="the tracer does not take it yet")
 def test_cond_takes_either_branch(builds):
     layer = nn.Linear(3, 3)
 

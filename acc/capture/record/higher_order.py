@@ -21,7 +21,7 @@ from acc.calls.results import Output, Template
 from acc.capture.record import tracked
 from acc.capture.record.interface import Recorder
 from acc.capture.record.opaque import Call, record_opaque
-from acc.capture.record.tape import Deferred
+from acc.capture.record.place import Deferred
 from acc.capture.record.templates import template_of
 from acc.ir import codec, facts, metadata, structure
 from acc.ir.registry import Trait

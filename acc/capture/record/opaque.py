@@ -115,7 +115,7 @@ def _real(arguments: Any) -> Any:
 def _bind(recorder: Recorder, node: fx.Node, result: Any) -> Any:
     tape = recorder.tape
     for tensor in structure.tensors_in(result):
-        tape.memory(tensor, made_here=False)  # the watch has noted all that the call allocated
+        tape.storages.of(tensor, made_here=False)  # the watch has noted all that the call allocated
     if isinstance(result, torch.Generator):
         return result
     if isinstance(result, tuple | list):

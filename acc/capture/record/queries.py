@@ -11,6 +11,7 @@ from acc import acc_ops
 from acc.capture.python import syntax
 from acc.capture.record import tracked
 from acc.capture.record.interface import Recorder
+from acc.ir import structure
 from acc.ir.source import user_frame
 from acc.torch_private import MODE_SWITCHES, SETTLED_QUERIES, qualified_op_name
 
@@ -20,6 +21,7 @@ VALUES = frozenset(
     "item tolist equal allclose is_nonzero _assert sym_max sym_min sym_float "
     "__bool__ __int__ __float__ __index__ __contains__".split()
 )
+NEEDS_STRIDES = frozenset({"view", "view_as"})  # these fail where their op, reshape, copies
 
 # The guards on the call settle these, so their answers are constants.
 _RANK = frozenset("dim ndim ndimension".split())
@@ -86,6 +88,25 @@ def _check_export(recorder: Recorder, name: str, tensor: Tensor) -> None:
         )
     if name in ("numpy", "__array__"):
         pin_contents(recorder, tensor)
+
+
+def after_failure(recorder: Recorder, name: str, error: Exception, operands: Any) -> None:
+    """The model may catch the error and go another way, so guard all that could cause it."""
+    if isinstance(error, torch.linalg.LinAlgError):
+        recorder.tape.refuse(
+            f"the model's path depends on whether this call fails ({error})",
+            "use the `_ex` form of the call, which returns a status",
+        )
+    for leaf in structure.leaves(operands):
+        if isinstance(leaf, tracked.Number):
+            leaf.pin()
+        elif isinstance(leaf, Tensor) and recorder.tape.is_computed(leaf) and not leaf.is_nested:
+            with recorder.resumed():
+                hash(leaf.shape)
+                if name in NEEDS_STRIDES:
+                    hash(leaf.stride())
+            if not (leaf.is_floating_point() or leaf.is_complex()):  # it may be an index
+                pin_contents(recorder, leaf)
 
 
 def pin_contents(recorder: Recorder, tensor: Tensor) -> None:

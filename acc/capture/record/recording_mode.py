@@ -24,7 +24,7 @@ from acc.capture.record.attributes import Attributes
 from acc.capture.record.generators import Generators
 from acc.capture.record.interface import Recorder
 from acc.capture.record.listener import Checks
-from acc.capture.record.opaque import record_opaque
+from acc.capture.record.opaque import Call, record_opaque
 from acc.capture.record.spellings import Spelling
 from acc.capture.record.tape import Tape
 from acc.capture.record.watch import Watch
@@ -49,8 +49,8 @@ _Args = tuple[Any, ...]
 _Kwargs = dict[str, Any]
 _RESHAPES_IN_PLACE = frozenset({"squeeze_", "unsqueeze_", "transpose_", "swapdims_", "t_"})
 _CHANGES_GEOMETRY = _RESHAPES_IN_PLACE | {"swapaxes_", "as_strided_"}
+_READS_LAYOUT = (acc_ops.size, acc_ops.strides, acc_ops.is_contiguous)
 _MAY_DO_NOTHING = (acc_ops.contiguous, acc_ops.to_dtype, acc_ops.flatten)
-_NEEDS_STRIDES = frozenset({"view", "view_as"})  # these fail where their op, reshape, copies
 
 
 def _has_special(types: Any, args: _Args, kwargs: _Kwargs) -> bool:
@@ -64,7 +64,9 @@ class RecordingMode(TorchFunctionMode, Recorder):
     ) -> None:
         super().__init__()
         self.snapshot, self.options = snapshot, options
-        self.tape = tape = Tape(self, Attributes(model), normalized=options.normalize)
+        self.tape = tape = Tape(
+            self, Attributes(model), normalized=options.normalize, keys_differ=options.keys_differ
+        )
         self.on_meta = any(tensor.is_meta for tensor in structure.tensors_in(arguments))
         self.watch = Watch(tape, backups)
         reachable = (*snapshot.objects.values(), *structure.leaves(arguments))
@@ -134,27 +136,9 @@ class RecordingMode(TorchFunctionMode, Recorder):
                 if result is NotImplemented:
                     result = self._record_as_written(func, name, args, kwargs)
             except Exception as error:
-                self._after_failure(name, error, (args, kwargs))
+                queries.after_failure(self, name, error, (args, kwargs))
                 raise
         return bool(result) if name == "__bool__" else result
-
-    def _after_failure(self, name: str, error: Exception, operands: Any) -> None:
-        """The model may catch the error and go another way, so guard all that could cause it."""
-        if isinstance(error, torch.linalg.LinAlgError):
-            self.tape.refuse(
-                f"the model's path depends on whether this call fails ({error})",
-                "use the `_ex` form of the call, which returns a status",
-            )
-        for leaf in structure.leaves(operands):
-            if isinstance(leaf, tracked.Number):
-                leaf.pin()
-            elif isinstance(leaf, Tensor) and self.tape.is_computed(leaf) and not leaf.is_nested:
-                with self:
-                    hash(leaf.shape)
-                    if name in _NEEDS_STRIDES:
-                        hash(leaf.stride())
-                if not (leaf.is_floating_point() or leaf.is_complex()):  # it may be an index
-                    queries.pin_contents(self, leaf)
 
     def _normalize(self, func: Any, name: str, args: _Args, kwargs: _Kwargs) -> Any:
         spelling = spellings.lookup(func)
@@ -170,7 +154,7 @@ class RecordingMode(TorchFunctionMode, Recorder):
                     return mapping.apply(args, kwargs)
         if spelling is None:
             return NotImplemented
-        if name in _NEEDS_STRIDES and syntax.may_catch(user_frame()):
+        if name in queries.NEEDS_STRIDES and syntax.may_catch(user_frame()):
             with self:  # other strides could make it fail, and send the model another way
                 if not args[0].is_contiguous():
                     hash(args[0].stride())
@@ -218,7 +202,7 @@ class RecordingMode(TorchFunctionMode, Recorder):
                 f"{name} changes a tensor that may go by a second name, depending on strides",
                 f"use {name[:-1]}, which returns a view",
             )
-        memory = self.tape.memory(tensor)
+        memory = self.tape.storages.of(tensor)
         if name not in _RESHAPES_IN_PLACE or memory is None or not memory.made_here:
             return NotImplemented
         view = self._trace_mapper(spelling, args, kwargs)
@@ -253,6 +237,10 @@ class RecordingMode(TorchFunctionMode, Recorder):
             return record_opaque(self, "call_function", op.function, op.run, (), kwargs)
         if (answer := self._without_a_node(op, kwargs)) is not NotImplemented:
             return answer
+        if op.function not in _READS_LAYOUT and any_special(kwargs.values()):
+            return record_opaque(
+                self, "call_function", Call(op.function, op.name), op.run, (), kwargs
+            )
         if autocast.settings() and not op.traits & (Trait.EFFECTS | Trait.READS_VALUES):
             return self._record_under_autocast(op, kwargs)
 
@@ -352,7 +340,7 @@ class RecordingMode(TorchFunctionMode, Recorder):
             length = len(result)
             tape.guard_on_use(node, lambda: tape.guard_length(node, length, "a number of parts"))
             result = tracked.Parts(result)
-            result.on_read = functools.partial(tape.node, node)
+            result.on_read, result.on_pick = functools.partial(tape.node, node), tape.pick
         if isinstance(result, tuple) and node in facts.tensor_meta:
             tape.note_tuple(result, node)
         return result

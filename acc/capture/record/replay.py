@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor, fx
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from acc.capture.record.tape import Deferred, Tape
+from acc.capture.record.place import Deferred
+from acc.capture.record.tape import Tape
 from acc.ir import facts
 
 

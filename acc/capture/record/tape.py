@@ -6,8 +6,7 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,73 +17,49 @@ from acc.calls.results import build_object
 from acc.capture.record import tracked
 from acc.capture.record.attributes import Attributes
 from acc.capture.record.origins import Element, Origin
+from acc.capture.record.place import Place
+from acc.capture.record.storages import Storages, geometry
 from acc.capture.record.templates import template_of
 from acc.errors import TraceError
-from acc.ir import facts, inert, metadata, structure, subclasses
+from acc.ir import facts, metadata, structure, subclasses
 from acc.ir.registry import Recording, Trait, active
 from acc.ir.source import Source
-from acc.torch_private import no_torch_function, storage_of
+from acc.torch_private import no_torch_function
 
 _LITERALS = frozenset(
     {*structure.SCALARS, type(...), torch.layout, torch.memory_format, torch.qscheme}
 )
 
 
-class Condition(Protocol):
-    """One that is being evaluated, and that a node will decide in Python's place."""
+class Lookup(NamedTuple):
+    """A test of whether a cache that an earlier run filled is for this run's sizes."""
 
-    @property
-    def kind(self) -> str | None:
-        """That of the model's own check, if it is one."""
-
-    def defers(self) -> bool:
-        """Whether a comparison made now stays a tracked value."""
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """A condition in which every comparison stays a tracked value."""
-
-    kind: str | None = None
-
-    def defers(self) -> bool:
-        return True
-
-
-class Place(NamedTuple):
-    """Where in the model's code the tape is."""
-
-    module_path: str = ""
-    called: str = ""  # the outermost torch function that is running
-    source: Source | None = None  # in place of the running line
-    check: Condition | None = None
-
-
-@dataclass
-class Memory:
-    """What is known of one storage."""
-
-    made_here: bool  # allocated during the trace, so that nothing outside can see a write
-    views: dict[Any, Origin] = field(default_factory=dict)  # by geometry
+    kept: list[tracked.Number]
+    now: list[tracked.Number]
+    node: fx.Node | None
 
 
 class Tape:
-    def __init__(self, recording: Recording, attributes: Attributes, *, normalized: bool) -> None:
+    def __init__(
+        self, recording: Recording, attributes: Attributes, *, normalized: bool, keys_differ: bool
+    ) -> None:
         self.graph = self._outermost = fx.Graph()
         self._closed: set[fx.Graph] = set()
         self.attributes = attributes
         self.normalized = normalized
         self.place = Place()
+        self.storages = Storages()
         self.failure: TraceError | None = None
         self.from_inputs: set[fx.Node] = set()  # nodes that depend on an input's elements
         self.from_sizes: set[fx.Node] = set()  # nodes that depend on an input's sizes
         self.read_later: list[Origin] = []  # tracked numbers that a later trace read
+        self.lookups: list[Lookup] = []
         self.strangers: list[tuple[weakref.ref[Tensor], Source]] = []
         self._recording = weakref.ref(recording)  # a library's cache may keep a tracked number
         self._last_tuple: tuple[int, list[weakref.ref[Tensor]], fx.Node] | None = None
+        self._keys_differ = keys_differ  # pretend that every lookup misses
         self._origins: dict[int, tuple[Callable[[], Any], Origin]] = {}
         self._adopted: dict[int, tuple[Callable[[], Any], Origin]] = {}
-        self._memory: dict[int, tuple[weakref.ref[Any], Memory]] = {}
         self._guards_on_use: dict[fx.Node, Callable[[], None]] = {}
         self._pinned: set[fx.Node] = set()
 
@@ -137,14 +112,15 @@ class Tape:
     def source(self) -> Source:
         return self.place.source or Source.of_caller(self.place.module_path)
 
+    @property
+    def is_current(self) -> bool:
+        return active.recording is not None and active.recording is self._recording()
+
     def tracks(self, origin: Origin) -> bool:
         """Whether this thread is recording on this tape, for a tracked number that is read."""
-        if active.recording is None:
-            return False
-        if active.recording is not self._recording():
+        if active.recording is not None and not self.is_current:
             self.read_later.append(origin)
-            return False
-        return True
+        return self.is_current
 
     def refuse(self, what: str, hint: str) -> TraceError:
         """An error that ends the trace even if the model, or C++, catches it."""
@@ -198,11 +174,17 @@ class Tape:
             described = metadata.describe(value)
         return Element(whole, key, described, value if described is None else None, self.graph)
 
-    def _extract(self, element: Element) -> fx.Node:
-        whole, key = self.node(element.whole), element.key
+    def pick(self, part: Any) -> None:
+        """Give a part of a tuple its node, which does not depend on how many more there are."""
+        element = self.origin_of(part)
+        if isinstance(element, Element) and element.graph is self.graph and self.is_current:
+            element.node = element.node or self._extract(element, used=False)
+
+    def _extract(self, element: Element, *, used: bool = True) -> fx.Node:
+        whole, key = self.node(element.whole, used=used), element.key
         is_field = isinstance(key, structure.Field)
         if metadata.is_tensor(whole):  # a tensor inside a special one, which no acc op takes
-            node = self.add("call_function", getattr, (whole, key.name))
+            node = self.add("call_function", subclasses.inner, (whole, key.name))
         elif not self.normalized:
             access = (getattr, (whole, key.name)) if is_field else (operator.getitem, (whole, key))
             node = self.add("call_function", *access)
@@ -248,6 +230,16 @@ class Tape:
     def scalar(self, name: str, operands: tuple[Any, ...], value: Any) -> Any:
         return self.bind(value, self.call(acc_ops.scalar, value, op=name, operands=operands))
 
+    def compare_with_kept(self, name: str, kept: Any, now: Any, value: bool) -> Any:
+        """`==` or `!=` between numbers that an earlier run stored and numbers of this one."""
+        if self._keys_differ:
+            self.lookups.append(Lookup(kept, now, None))
+            return name == "ne"
+        operands = (tuple(number.value for number in kept), tuple(now))
+        node = self.call(acc_ops.scalar, value, op=name, operands=operands)
+        self.lookups.append(Lookup(kept, now, node))
+        return self.bind(value, node)
+
     def _decide(self, value: bool, origin: Origin) -> Any:
         if self.place.check is not None and self.place.check.defers():
             return tracked.Bool(value, origin, self)
@@ -283,8 +275,8 @@ class Tape:
     def bind_tensor(self, tensor: Tensor, origin: Origin, *, made_here: bool = True) -> None:
         self._origins[id(tensor)] = (weakref.ref(tensor), origin)
         with no_torch_function():
-            if memory := self.memory(tensor, made_here=made_here):
-                memory.views[_geometry(tensor)] = origin
+            if memory := self.storages.of(tensor, made_here=made_here):
+                memory.views[geometry(tensor)] = origin
             for name, inner in subclasses.inner_tensors(tensor).items():
                 if not self.origin_of(inner):
                     part = self.element(origin, structure.Field(name), inner)
@@ -292,7 +284,7 @@ class Tape:
 
     def note_tuple(self, result: tuple[Any, ...], node: fx.Node) -> None:
         """If the model returns it as it is, the graph need not take it apart."""
-        parts = inert.items(result)
+        parts = list(tuple.__iter__(result))  # which reads no length
         if all(isinstance(part, Tensor) for part in parts):
             self._last_tuple = (id(result), list(map(weakref.ref, parts)), node)
 
@@ -301,19 +293,8 @@ class Tape:
             return None
         identity, parts, node = self._last_tuple
         held = [id(part()) for part in parts]
-        return node if id(value) == identity and held == list(map(id, inert.items(value))) else None
-
-    def memory(self, tensor: Tensor, *, made_here: bool | None = None) -> Memory | None:
-        """The record of a tensor's storage. Passing `made_here` starts one if there is none."""
-        if (storage := storage_of(tensor)) is None:
-            return None
-        known = self._memory.get(id(storage))
-        if known and known[0]() is storage:
-            return known[1]
-        if made_here is None:
-            return None
-        self._memory[id(storage)] = (weakref.ref(storage), memory := Memory(made_here))
-        return memory
+        is_same = id(value) == identity and held == list(map(id, tuple.__iter__(value)))
+        return node if is_same else None
 
     def origin_of(self, value: Any) -> Origin | None:
         known = self._origins.get(id(value))
@@ -370,11 +351,11 @@ class Tape:
     def _adopt(self, tensor: Tensor) -> Origin:
         """The origin of a tensor that no recorded call returned."""
         with no_torch_function():
-            memory = self.memory(tensor)
+            memory = self.storages.of(tensor)
             if self.attributes.path_of(tensor) is not None:
                 origin: Origin = self._constant(tensor)
-            elif memory and _geometry(tensor) in memory.views:  # nn.Parameter(x), as_subclass
-                origin = memory.views[_geometry(tensor)]
+            elif memory and geometry(tensor) in memory.views:  # nn.Parameter(x), as_subclass
+                origin = memory.views[geometry(tensor)]
             elif memory and memory.made_here and memory.views:
                 raise self.refuse(
                     "this tensor is a view that was made where the tracer cannot see it",
@@ -391,12 +372,6 @@ class Tape:
             self.bind_tensor(tensor, origin, made_here=False)
             self._adopted[id(tensor)] = self._origins[id(tensor)]
         return origin
-
-
-def _geometry(tensor: Tensor) -> Any:
-    if tensor.is_nested:
-        return None
-    return tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 _SYMBOLS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}

@@ -27,6 +27,11 @@ from acc.torch_private import register_as_dict
 class Tracker(Protocol):
     """What a tracked value needs of the tape that made it."""
 
+    @property
+    def is_current(self) -> bool: ...
+
+    def compare_with_kept(self, name: str, kept: Any, now: Any, value: bool) -> Any: ...
+
     def tracks(self, origin: Origin) -> bool: ...
 
     def guard(self, origin: Origin, expected: Any) -> None: ...
@@ -172,8 +177,21 @@ class _Constant:
 def compute(name: str, *operands: Any) -> Any:
     """One of `SCALAR_FUNCTIONS`, recorded if any operand is being tracked."""
     value = SCALAR_FUNCTIONS[name](*plain(operands))
+    if name in ("eq", "ne") and (sides := _kept_and_current(*operands)):
+        kept, now = sides
+        return now[0].tape.compare_with_kept(name, kept, now, value)
     tape = next((number.tape for number in _numbers(operands) if number.live), None)
     return value if tape is None else tape.scalar(name, operands, value)
+
+
+def _kept_and_current(a: Any, b: Any) -> list[list[Number]] | None:
+    """The two sides of a comparison, if one is all of an earlier trace and one of this."""
+    sides = [list(side) if type(side) is tuple else [side] for side in (a, b)]
+    if not sides[0] or not all(isinstance(x, Number) for side in sides for x in side):
+        return None
+    sides.sort(key=lambda side: side[0].tape.is_current)
+    kept, now = ([number.tape.is_current for number in side] for side in sides)
+    return sides if len(kept) == len(now) and all(now) and not any(kept) else None
 
 
 def _numbers(value: Any) -> Iterator[Number]:
@@ -233,10 +251,19 @@ class Parts(Disguised, tuple[Any, ...]):
     """A tuple whose length depends on sizes. Looking at it guards that length."""
 
     on_read: Callable[[], Any]
+    on_pick: Callable[[Any], Any]  # of a part that is counted from the front
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return tuple
+
+    def __getitem__(self, index: Any) -> Any:
+        part = super().__getitem__(index)
+        if type(index) is int and index >= 0:
+            self.on_pick(part)
+        else:
+            self.on_read()
+        return part
 
     def __len__(self) -> int:
         self.on_read()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from acc.capture.record.tape import Tape
 from acc.capture.state.backups import Backups
 from acc.ir import metadata, structure
 from acc.torch_private import DispatchMode, no_torch_function, written_operands
+from acc.torch_private.higher_order import HigherOrderOperator
 
 _MAKE_A_LEAF = "put the module in leaf_module_list, and pass it every tensor that it reads"
 
@@ -33,6 +34,8 @@ class OpaqueCall:
 
 
 class Watch(DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, tape: Tape, backups: Backups) -> None:
         super().__init__()
         self.tape, self.backups = tape, backups
@@ -49,7 +52,7 @@ class Watch(DispatchMode):
 
     def before_write(self, tensor: Tensor) -> bool:
         """Save `tensor` if it outlives the trace. Returns whether it does."""
-        memory = self.tape.memory(tensor)
+        memory = self.tape.storages.of(tensor)
         outside = memory is None or not memory.made_here
         if outside:
             self.backups.save(tensor)
@@ -59,6 +62,11 @@ class Watch(DispatchMode):
         kwargs = kwargs or {}
         if os.getpid() != self._process:  # the model has forked
             return func(*args, **kwargs)
+        if isinstance(func, HigherOrderOperator):  # in a leaf module
+            watched = func.name() in ("cond", "while_loop")
+            return func(
+                *(self._inside(x) if watched and callable(x) else x for x in args), **kwargs
+            )
         with no_torch_function():
             operands = structure.tensors_in((args, kwargs))
             for tensor in written_operands(func, args, kwargs):
@@ -74,8 +82,15 @@ class Watch(DispatchMode):
                 self._check_hidden_operands(self._call, operands)
             if "lift_fresh" in func.__name__ or not metadata.shares_memory(result, operands):
                 for tensor in structure.tensors_in(result):
-                    self.tape.memory(tensor, made_here=True)
+                    self.tape.storages.of(tensor, made_here=True)
         return result
+
+    def _inside(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(*args: Any) -> Any:
+            with self:
+                return function(*args)
+
+        return watched
 
     def _check_missed(self, func: Any, operands: list[Tensor], result: Any) -> None:
         tape = self.tape

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from acc.ir import inert, subclasses
-from acc.torch_private import set_version, storage_of, version_of
+from acc.torch_private import overrides_dispatch, set_version, storage_of, version_of
 
 
 class Backups:
@@ -26,9 +26,9 @@ class Backups:
         self._trainable: dict[int, tuple[Tensor, bool]] = {}
 
     def save(self, tensor: Tensor) -> None:
-        if inner := subclasses.inner_tensors(tensor):  # its own storage is a pretence
-            for each in inner.values():
-                self.save(each)
+        for inner in (held := subclasses.inner_tensors(tensor)).values():
+            self.save(inner)
+        if held and overrides_dispatch(type(tensor)):  # its own storage is a pretence
             return
         if id(tensor) not in self._geometries:
             self._geometries[id(tensor)] = (tensor, tensor.data)
