@@ -1,23 +1,19 @@
-"""From a seed to a program, its `dynamic_shapes` and its calls.
+"""From a seed to a program.
 
 A program is run in eager as it is drawn, on all its calls at once. So a new input can be given the
 size that an op needs on each call, or on all but one.
 """
 
 import functools
-import inspect
-import linecache
 import math
 import random
-import zlib
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
-from torch.export import Dim
 
-from acc import acc_ops, acc_utils
-from tests.support.differential.forms import FORMS, Flaw
+from tests.support.differential.forms import FORMS
+from tests.support.differential.programs import CALLS, GLOBALS, Input, Program
+from tests.support.differential.table import Flaw
 
 DTYPES = {
     "f": torch.float32,
@@ -27,88 +23,9 @@ DTYPES = {
     "b": torch.bool,
 }
 _SYMBOLS = "nmk"
-_CALLS = 9  # the first is the sample
 _MOST_ELEMENTS = 20_000
 _LARGE = 1000  # sums of numbers past this are not exact, and hide their smaller terms
 _TRIES = 30
-
-
-@dataclass
-class Box:
-    value: torch.Tensor
-
-
-def _quantized_as(dtype, scale, zero_point, **qparams):
-    qparams |= {"scale": scale, "zero_point": zero_point}
-    return acc_utils.build_raw_tensor_meta(dtype=dtype, qparams=qparams)
-
-
-_GLOBALS = {
-    "math": math,
-    "torch": torch,
-    "F": F,
-    "ops": acc_ops,
-    "inf": math.inf,
-    "quantized_as": _quantized_as,
-}
-
-
-@dataclass(frozen=True)
-class Input:
-    tensors: list  # for each call
-    dims: dict  # the name of each dynamic one
-    is_boxed: bool
-
-    def argument(self, call, copy=torch.clone):
-        tensor = copy(self.tensors[call])
-        return Box(tensor) if self.is_boxed else tensor
-
-
-@dataclass(frozen=True)
-class Program:
-    source: str
-    inputs: list
-    weights: dict
-    ranges: dict  # of each dynamic dim
-    slack: float  # the step of its quantized results
-    calls = range(1, _CALLS)
-
-    def function(self):
-        name = f"<program {zlib.crc32(self.source.encode())}>"
-        linecache.cache[name] = len(self.source), None, self.source.splitlines(True), name
-        inspect.modulesbyfile[name] = __name__  # or reading the source looks at every module
-        scope = {"__name__": "program", **_GLOBALS, **self.weights}
-        exec(compile(self.source, name, "exec"), scope)
-        return scope["run"]
-
-    def arguments(self, call, copy=torch.clone):
-        return [each.argument(call, copy) for each in self.inputs]
-
-    def dynamic_shapes(self):
-        dims = {
-            name: Dim(name, min=low, max=None if math.isinf(high) else high)
-            for name, (low, high) in self.ranges.items()
-        }
-        specs = [{at: dims[name] for at, name in each.dims.items()} for each in self.inputs]
-        return [{"value": s} if x.is_boxed else s for x, s in zip(self.inputs, specs, strict=True)]
-
-    def is_in_range(self, call):
-        return all(
-            self.ranges[name][0] <= each.tensors[call].shape[at] <= self.ranges[name][1]
-            for each in self.inputs
-            for at, name in each.dims.items()
-        )
-
-    def sample_sizes(self):
-        return {name: x.tensors[0].shape[at] for x in self.inputs for at, name in x.dims.items()}
-
-    def describe(self, call):
-        def line(name, tensor, dims):
-            shape = [f"{dims[at]}={n}" if at in dims else n for at, n in enumerate(tensor.shape)]
-            return f"  {name}: {tensor.dtype} [{', '.join(map(str, shape))}]"
-
-        inputs = (line(f"a{at}", x.tensors[call], x.dims) for at, x in enumerate(self.inputs))
-        return "\n".join([*inputs, *(line(name, w, {}) for name, w in self.weights.items())])
 
 
 @dataclass(frozen=True)
@@ -164,8 +81,8 @@ class _Draw:
             self._sizes[name] = [sample, sample, low, 2, high, *mixed, beyond]
             self._ranges[name] = low, self.pick(high, high, math.inf)
         self._scopes = {
-            call: _GLOBALS | {name: sizes[call] for name, sizes in self._sizes.items()}
-            for call in range(_CALLS)
+            call: GLOBALS | {name: sizes[call] for name, sizes in self._sizes.items()}
+            for call in range(CALLS)
         }
         self._inputs, self._weights, self._values, self._lines = [], {}, [], []
         self._can_misfit, self._slack = set(), 0
@@ -262,14 +179,14 @@ class _Draw:
         """(the name of a dynamic dim or None, its size on each call, cells to slice off)."""
         known = {call: max(n, 0) for call, n in self._evaluate(size).items()}
         if len(set(known.values())) == 1:
-            return None, [known[0]] * _CALLS, 0
+            return None, [known[0]] * CALLS, 0
         spare = int(0 in known.values())  # no dynamic dim can be 0, but a slice of it can
         for name, sizes in self._sizes.items():
             is_equal = all(sizes[call] == n + spare for call, n in known.items())
             if is_equal and (size in (name, f"{name} - 1") or self._often(0.8)):
                 return name, sizes, spare
-        name, sizes = f"s{len(self._sizes)}", [known.get(c, 1) + spare for c in range(_CALLS)]
-        misfit = self._chance.randrange(2, _CALLS)
+        name, sizes = f"s{len(self._sizes)}", [known.get(c, 1) + spare for c in range(CALLS)]
+        misfit = self._chance.randrange(2, CALLS)
         sizes[misfit] = max(self.pick(1, sizes[misfit] - 1, sizes[misfit] + 1), 1)
         self._sizes[name], self._ranges[name] = sizes, (1, math.inf)
         return name, sizes, spare
@@ -277,7 +194,7 @@ class _Draw:
     def _input(self, shape, fill, *, is_boxed=False):
         """`fill(call, shape)` gives its elements."""
         dims = [self._dim(size) for size in shape]
-        shapes = [[sizes[call] for _, sizes, _ in dims] for call in range(_CALLS)]
+        shapes = [[sizes[call] for _, sizes, _ in dims] for call in range(CALLS)]
         if max(map(math.prod, shapes)) > _MOST_ELEMENTS:
             raise _UnsuitableError
         tensors = [fill(call, shape) for call, shape in enumerate(shapes)]
@@ -374,7 +291,7 @@ class _Draw:
 
     def index(self, bound, *shape, wraps=False, kind="l"):
         """Positions in a dim of size `bound`. On one call, one may be just outside it."""
-        bounds, bad = self._evaluate(bound), self._chance.randrange(1, 2 * _CALLS)
+        bounds, bad = self._evaluate(bound), self._chance.randrange(1, 2 * CALLS)
 
         def fill(call, shape):
             high = max(bounds.get(call, 1), 1)
