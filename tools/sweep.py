@@ -1,136 +1,45 @@
-"""Trace every torchvision model, a timm model per family and the transformers model types.
+"""Compare the models of torchvision, timm and transformers with eager.
 
-    python tools/sweep.py [torchvision] [timm] [transformers] [-k PART,PART]
+    python -m tools.sweep [torchvision] [timm] [transformers] [-k PART,PART] [--optimize] [--each]
 
-Each traced model is compared with eager on inputs other than its sample. A model that eager
-itself cannot build or run from a small default configuration is skipped. A detector, whose Python
-code branches on how many boxes survive, may answer other inputs with a guard error; it is then
-compared on its sample, and counted apart.
+Each model is traced, and compared on inputs other than its sample. A detector, whose Python code
+branches on how many boxes survive, may answer those with a guard error; it is then compared on its
+sample, and counted apart. With `--optimize`, each goes through `optimize` on cpu at three sizes of
+input, and its share of native arithmetic is measured on a further call. A model that eager itself
+cannot build or run from a small default configuration is skipped.
 """
 
 import argparse
 import copy
-import inspect
 import math
+import multiprocessing
 import sys
+import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from acc import acc_tracer
 from acc.errors import GuardError
 from acc.ir import structure
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-Built = tuple[nn.Module, Callable[[], Call]]
-Entry = tuple[str, Callable[[], Built]]
+from lowering import optimize, stats
+from tools.library_models import LIBRARIES, Built, Call, Draw
 
 TOLERANCE = 1e-3  # of an output's largest value
-MAX_PARAMETERS = 40e6  # of a transformers model that was asked to be small
+MOSTLY = 0.9
+SIZES = [(1, 0), (2, -1), (1, 1)]  # the batch, and the steps from the usual size
+BATCHES = [(1, 0), (2, 0), (3, 0)]  # for a model that takes one size alone
 
 
-def images(*shape: int, count: int = 1) -> Callable[[], Call]:
-    return lambda: (tuple(torch.randn(shape) for _ in range(count)), {})
-
-
-def torchvision_models() -> Iterator[Entry]:
-    from torchvision import models
-
-    def build(name: str) -> Built:
-        builder = models.get_model_builder(name)
-        family = builder.__module__.split(".")[2]
-        options: dict[str, Any] = {}
-        if "weights_backbone" in inspect.signature(builder).parameters:
-            options["weights_backbone"] = None
-        if family == "detection":
-            # Untrained, a detector would find no boxes, and empty results are all equal.
-            options["box_score_thresh" if "rcnn" in name else "score_thresh"] = 0.0
-            sizes = {} if name.startswith("ssd") else {"min_size": 128, "max_size": 160}
-            return builder(**options, **sizes), lambda: (([torch.rand(3, 128, 160)],), {})
-        if family == "quantization":
-            options["quantize"] = False
-        draw = {
-            "video": images(1, 3, 16, *[224 if name.startswith(("mvit", "s3d")) else 64] * 2),
-            "optical_flow": images(1, 3, 128, 128, count=2),
-            "inception": images(1, 3, 299, 299),
-        }
-        fixed = name.startswith(("vit", "maxvit")) or "inception" in name
-        return builder(**options), draw.get(family, images(1, 3, *[224 if fixed else 96] * 2))
-
-    for name in models.list_models():
-        yield name, lambda name=name: build(name)
-
-
-def timm_models() -> Iterator[Entry]:
-    import timm
-
-    def build(family: str) -> Built:
-        names = timm.list_models(module=family)
-        hints = ("test", "atto", "pico", "nano", "xxs", "tiny", "_t", "small", "_s", "18", "b0", "")
-        model = timm.create_model(next(n for hint in hints for n in names if hint in n))
-        return model, images(1, *model.pretrained_cfg["input_size"])
-
-    for family in timm.list_modules():
-        yield family, lambda family=family: build(family)
-
-
-SMALL = {
-    **dict.fromkeys("hidden_size d_model n_embd dim embed_dim embedding_size emb_dim".split(), 64),
-    **dict.fromkeys("num_hidden_layers num_layers n_layer n_layers num_decoder_layers".split(), 2),
-    **dict.fromkeys(
-        "encoder_layers decoder_layers num_key_value_heads num_experts_per_tok".split(), 2
-    ),
-    **dict.fromkeys("num_attention_heads num_heads n_head n_heads".split(), 4),
-    **dict.fromkeys("encoder_attention_heads decoder_attention_heads".split(), 4),
-    **dict.fromkeys("num_experts num_local_experts n_routed_experts".split(), 4),
-    **dict.fromkeys("intermediate_size d_ff ffn_dim encoder_ffn_dim decoder_ffn_dim".split(), 64),
-    **dict.fromkeys("head_dim d_kv moe_intermediate_size".split(), 16),
-    **dict.fromkeys("pad_token_id bos_token_id eos_token_id decoder_start_token_id".split(), 1),
-    "vocab_size": 256,
-}
-
-
-def transformers_models() -> Iterator[Entry]:
-    import transformers
-    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
-
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-
-    def build(kind: str) -> Built:
-        cls = transformers.CONFIG_MAPPING[kind]
-        if cls.sub_configs:  # some would fetch a backbone
-            raise NotImplementedError("a composite model")
-        defaults = cls().to_dict()
-        config = cls(**{key: n for key, n in SMALL.items() if isinstance(defaults.get(key), int)})
-        with torch.device("meta"):
-            size = transformers.AutoModel.from_config(config).num_parameters()
-        if size > MAX_PARAMETERS:
-            raise NotImplementedError("no small configuration")
-        model = transformers.AutoModel.from_config(config)
-        return model, lambda: ((), transformers_inputs(model))
-
-    for kind in MODEL_MAPPING_NAMES:
-        yield kind, lambda kind=kind: build(kind)
-
-
-def transformers_inputs(model: Any) -> dict[str, Any]:
-    accepted = inspect.signature(model.forward).parameters
-    if model.main_input_name == "pixel_values":
-        side = getattr(model.config, "image_size", 64)
-        return {"pixel_values": torch.randn(1, 3, *([side] * 2 if isinstance(side, int) else side))}
-    if model.main_input_name == "input_values":
-        return {"input_values": torch.randn(2, 2000)}
-    mask = torch.arange(16) < torch.tensor([[16], [int(torch.randint(8, 16, ()))]])
-    inputs = {
-        "input_ids": torch.randint(3, 30, (2, 16)),
-        "attention_mask": mask.long(),
-        "decoder_input_ids": torch.randint(3, 30, (2, 7)),
-    }
-    return {name: value for name, value in inputs.items() if name in accepted}
+class Outcome(NamedTuple):
+    verdict: str
+    detail: str = ""
+    native: float = 0.0  # the share of the arithmetic
 
 
 def error(expected: Any, actual: Any) -> float:
@@ -165,64 +74,144 @@ def calibrate(model: nn.Module, call: Call) -> None:
 
 def seeded(function: Callable[..., Any], call: Call) -> Any:
     torch.manual_seed(1)
+    np.random.seed(1)
     args, kwargs = copy.deepcopy(call)
     return function(*args, **kwargs)
 
 
-@torch.no_grad()
-def judge(build: Callable[[], Built]) -> tuple[str, str]:
+def arithmetic(function: Callable[..., Any], call: Call) -> tuple[Any, int]:
+    """A call's result, and the multiply-adds of the products and convolutions that torch ran."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        result = seeded(function, call)
+    events = profile.profiler.kineto_results.events()
+    return result, sum(multiply_adds(e.name(), e.shapes, e.concrete_inputs) for e in events)
+
+
+def multiply_adds(name: str, shapes: Callable[[], Any], values: Callable[[], Any]) -> int:
+    match name.removeprefix("aten::"):
+        case "mm" | "bmm":
+            return math.prod(shapes()[0]) * shapes()[1][-1]
+        case "addmm" | "baddbmm" | "_addmm_activation":
+            return math.prod(shapes()[1]) * shapes()[2][-1]
+        case "convolution":
+            (batch, _, *sides), weight, *_ = shapes()
+            stride = 1 if values()[6] else math.prod(values()[3])
+            return batch * math.prod(sides) * math.prod(weight) // stride
+        case "_scaled_dot_product_flash_attention_for_cpu":
+            return 2 * math.prod(shapes()[0]) * shapes()[1][-2]
+        case "mkldnn_rnn_layer":
+            return math.prod(shapes()[0][:-1]) * sum(map(math.prod, shapes()[1:3]))
+    return 0
+
+
+def prepared(build: Callable[[], Built]) -> Built:
     torch.manual_seed(0)
+    model, draw = build()
+    for parameter in model.eval().parameters():
+        if parameter.is_floating_point() and not parameter.any():
+            parameter.normal_(0, 0.02)  # a zero scale or head would hide any fault
+    calibrate(model, draw())
+    return model, draw
+
+
+def refused(failure: Exception) -> Outcome:
+    return Outcome("refused", f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]}")
+
+
+def judge_trace(build: Callable[[], Built]) -> Outcome:
     try:
-        model, draw = build()
-        for parameter in model.eval().parameters():
-            if parameter.is_floating_point() and not parameter.any():
-                parameter.normal_(0, 0.02)  # a zero scale or head would hide any fault
+        model, draw = prepared(build)
         sample, other = draw(), draw()
-        calibrate(model, draw())
         twin = copy.deepcopy(model)  # so that the model's lazy caches stay empty
         expected = seeded(twin, other)
     except Exception:
-        return "skipped", ""
-    verdict = "ok"
+        return Outcome("skipped")
+    outcome = Outcome("ok")
     try:
         traced = acc_tracer.trace(model, list(sample[0]), sample_kwargs=sample[1])
         try:
-            actual, detail = seeded(traced, other), ""
+            actual = seeded(traced, other)
         except GuardError as failure:
-            verdict, detail = "guarded", str(failure.at)
+            outcome = Outcome("guarded", str(failure.at))
             expected, actual = seeded(twin, sample), seeded(traced, sample)
     except Exception as failure:
-        return "refused", f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]}"
+        return refused(failure)
     worst = error(expected, actual)
-    return (verdict, detail) if worst <= TOLERANCE else ("WRONG", f"error {worst:.1e}")
+    return outcome if worst <= TOLERANCE else Outcome("WRONG", f"error {worst:.1e}")
 
 
-LIBRARIES = {
-    "torchvision": torchvision_models,
-    "timm": timm_models,
-    "transformers": transformers_models,
-}
+def eager_runs(model: nn.Module, draw: Draw) -> list[tuple[Call, Any, int]]:
+    """Each call with its result and its arithmetic, for the first sizes that the model takes."""
+    for sizes in (SIZES, BATCHES):
+        twin = copy.deepcopy(model)
+        try:
+            return [(call := draw(*size), *arithmetic(twin, call)) for size in sizes]
+        except Exception:
+            continue
+    return [(call := draw(), *arithmetic(twin, call)) for _ in BATCHES]
+
+
+def judge_optimize(build: Callable[[], Built]) -> Outcome:
+    try:
+        model, draw = prepared(build)
+        runs = eager_runs(model, draw)
+    except Exception:
+        return Outcome("skipped")
+    try:
+        optimize(model, backend="cpu")
+        worst = max(error(expected, seeded(model, call)) for call, expected, _ in runs)
+        call, _, whole = runs[-1]
+        native = 1 - arithmetic(model, call)[1] / max(whole, 1)
+    except Exception as failure:
+        return refused(failure)
+    found = stats(model)
+    reasons = [why for module in found.modules for _, why, _ in module.reasons]
+    reasons += [
+        f"{op.op}: {op.reason}" for m in found.modules for r in m.reports for op in r.fallbacks
+    ]
+    why = "; ".join(" ".join(reason.split())[:160] for reason in list(dict.fromkeys(reasons))[:3])
+    detail = f"{native:.0%} native, {found.builds} builds, error {worst:.0e}. {why}"
+    return Outcome("ok" if worst <= TOLERANCE else "WRONG", detail, native)
+
+
+def apart(judge: Callable[[Any], Outcome], build: Callable[[], Built]) -> Outcome:
+    """In a process of its own, so that neither memory nor a crash carries over."""
+    context = multiprocessing.get_context("fork")
+    results = context.SimpleQueue()
+    child = context.Process(target=lambda: results.put(torch.no_grad()(judge)(build)))
+    child.start()
+    child.join()
+    return Outcome("CRASHED", f"exit {child.exitcode}") if results.empty() else results.get()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Compare traced models with eager.")
+    parser = argparse.ArgumentParser(description="Compare the libraries' models with eager.")
     parser.add_argument("libraries", nargs="*", default=list(LIBRARIES), metavar="LIBRARY")
     parser.add_argument("-k", default="", metavar="A,B", help="parts of model names")
+    parser.add_argument("--optimize", action="store_true", help="optimize them, and not just trace")
+    parser.add_argument("--each", action="store_true", help="print a line for every model")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    wrong = 0
+    torch.set_num_threads(1)  # a forked child has no others
+    judge, failures = judge_optimize if options.optimize else judge_trace, 0
     for library in options.libraries:
         count: Counter[str] = Counter()
         for name, build in LIBRARIES[library]():
-            if any(part in name for part in options.k.split(",")):
-                verdict, detail = judge(build)
-                count[verdict] += 1
-                if verdict not in ("ok", "skipped"):
-                    print(f"{verdict:7} {library}/{name}: {detail}", flush=True)
-        verdicts = ("ok", "guarded", "refused", "WRONG", "skipped")
-        print(f"{library}: {', '.join(f'{count[v]} {v.lower()}' for v in verdicts)}", flush=True)
-        wrong += count["WRONG"]
-    return int(wrong > 0)
+            if not any(part in name for part in options.k.split(",")):
+                continue
+            start = time.perf_counter()
+            verdict, detail, native = apart(judge, build)
+            count.update([verdict, *["native"] * (native > MOSTLY)])
+            is_plain = verdict == "ok" and (native > MOSTLY or not options.optimize)
+            if options.each or not (is_plain or verdict == "skipped"):
+                seconds = time.perf_counter() - start
+                print(f"{verdict:7} {library}/{name} ({seconds:.0f} s): {detail}", flush=True)
+        verdicts = ("ok", "guarded", "refused", "WRONG", "CRASHED", "skipped")
+        summary = ", ".join(f"{count[verdict]} {verdict.lower()}" for verdict in verdicts)
+        mostly = f"; {count['native']} over {MOSTLY:.0%} native" if options.optimize else ""
+        print(f"{library}: {summary}{mostly}", flush=True)
+        failures += count["WRONG"] + count["CRASHED"] + count["refused"] * options.optimize
+    return int(failures > 0)
 
 
 if __name__ == "__main__":
