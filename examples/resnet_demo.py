@@ -1,4 +1,4 @@
-"""Lower a pretrained ResNet-18 to native code, and compare it with eager PyTorch."""
+"""Optimize a pretrained ResNet-18, and compare it with eager PyTorch."""
 
 import statistics
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable
 import timm
 import torch
 
-from lowering import lower
+from lowering import optimize, stats
 
 MODEL = "resnet18.a1_in1k"
 
@@ -35,24 +35,24 @@ def milliseconds(model: Callable[[torch.Tensor], object], image: torch.Tensor) -
 
 @torch.no_grad()
 def main() -> None:
-    model = load()
-    start = time.perf_counter()
-    fast = lower(model, [torch.randn(1, 3, 224, 224)])
-    print(f"lowered    in {time.perf_counter() - start:.1f} s; {str(fast.report).splitlines()[0]}")
+    model, image = load(), torch.randn(1, 3, 224, 224)
+    expected, eager = model(image), milliseconds(model, image)
 
-    image = torch.randn(1, 3, 224, 224)
-    expected, actual = model(image), fast(image)
+    model = optimize(model)
+
+    start = time.perf_counter()
+    actual = model(image)
+    print(f"built      in {time.perf_counter() - start:.1f} s, on the first call")
     error = float((actual - expected).norm() / expected.norm())
     same = torch.equal(actual.topk(5).indices, expected.topk(5).indices)
     print(
         f"agreement  relative error {error:.1e}; the top 5 classes {'match' if same else 'differ'}"
     )
 
-    eager, lowered = milliseconds(model, image), milliseconds(fast, image)
+    fast = milliseconds(model, image)
     print(f"eager      {eager:.1f} ms")
-    print(
-        f"acc        {lowered:.1f} ms ({eager / lowered:.1f}x, {torch.get_num_threads()} threads)"
-    )
+    print(f"acc        {fast:.1f} ms ({eager / fast:.1f}x, {torch.get_num_threads()} threads)")
+    print(f"stats      {stats(model)}")
     if not error < 1e-4:
         raise SystemExit("acc disagrees with eager")
 

@@ -125,7 +125,7 @@ def test_private_torch_apis_are_in_one_package():
     public = {at: tree for at, tree in SOURCES.items() if not at.startswith("acc.torch_private")}
     ours = {name for tree in public.values() for name in names_defined(tree)}
     found = {(at, name) for at, tree in public.items() for name in private_uses(tree, ours)}
-    assert found <= {("lowering.runtime.module", "_apply")}
+    assert not found
 
 
 @pytest.mark.parametrize(

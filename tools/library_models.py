@@ -84,7 +84,7 @@ SMALL = {
 
 
 def transformers_models() -> Iterator[Entry]:
-    import transformers
+    import transformers.modeling_utils  # now, and not once in each model's process
     from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

@@ -11,6 +11,7 @@ cannot build or run from a small default configuration is skipped.
 
 import argparse
 import copy
+import importlib
 import math
 import multiprocessing
 import sys
@@ -193,6 +194,7 @@ def main() -> int:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a forked child has no others
+    importlib.import_module("lowering.backends.cpu").backend.check_available()  # once, for all
     judge, failures = judge_optimize if options.optimize else judge_trace, 0
     for library in options.libraries:
         count: Counter[str] = Counter()

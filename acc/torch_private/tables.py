@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from acc.torch_private import MODULE_TABLES
+
 # Attributes that a call reads, and that say nothing about its result.
 BOOKKEEPING = frozenset({"__class__", "__dict__", "_backward_hooks", "_backward_pre_hooks"})
 HOOKS = frozenset({"_forward_hooks", "_forward_pre_hooks"})
-TABLES = ("_parameters", "_buffers", "_modules")
 REPLICATE = "_replicate_for_data_parallel"  # the method by which DataParallel copies a module
 GLOBAL_HOOKS = (
     nn.modules.module._global_forward_pre_hooks,
@@ -20,4 +21,4 @@ GLOBAL_HOOKS = (
 def tables_of(module: nn.Module) -> list[dict[str, Any]]:
     """Its parameters, buffers and children."""
     attributes = vars(module)
-    return [table for name in TABLES if isinstance(table := attributes.get(name), dict)]
+    return [table for name in MODULE_TABLES if isinstance(table := attributes.get(name), dict)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from acc.arguments import usage_error
 from acc.errors import GuardError
 from acc.ir.registry import active
 from acc.ir.source import Source
-from acc.torch_private import ambient
+from acc.torch_private import Convertible, ambient
 from acc.torch_private.raw_tensors import real_ops
 from lowering.artifact import archive
 from lowering.artifact.export import export
@@ -34,7 +34,7 @@ from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import LOADING, Variant
 
 
-class LoweredModule(nn.Module):
+class LoweredModule(Convertible):
     """Called as the model was, for inference, from any number of threads.
 
     It refers to the model's weights and owns what its backend made of them, which it makes again
@@ -142,7 +142,7 @@ class LoweredModule(nn.Module):
     def extra_repr(self) -> str:
         return self.report.summary
 
-    def _apply(self, fn: Any, recurse: bool = True) -> LoweredModule:
+    def before_conversion(self, fn: Callable[[Tensor], Tensor]) -> None:
         for pattern in self._variant.convention.tensor_patterns():
             probe = torch.empty(0, dtype=pattern.dtype, device=pattern.device)
             if (fn(probe).dtype, fn(probe).device) != (probe.dtype, probe.device):
@@ -150,7 +150,6 @@ class LoweredModule(nn.Module):
                     "a lowered module cannot change its dtype or device",
                     "convert the model, then lower it",
                 )
-        return self
 
 
 def variant_in(lowered: LoweredModule) -> Variant:

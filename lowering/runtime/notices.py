@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from acc.errors import AccError
 from acc.ir import facts, metadata
 from acc.ir.source import Source
 from lowering.artifact.recipe import Settings
@@ -58,7 +57,7 @@ def warn_if_mostly_pytorch(built: Built, settings: Settings, args: Any, kwargs: 
     plan = built.stitched.plan
     if not plan.reasons or settings.leave_to_pytorch:
         return
-    with contextlib.suppress(AccError):
+    with contextlib.suppress(Exception):  # not every op runs on meta tensors
         shape_prop_pass(built.optimized, *args, **kwargs)
     work = {n: 1 + (derived.info[n].flops if n in derived.info else 0) for n in plan.places}
     left = sum(work[node] for node in plan.reasons)

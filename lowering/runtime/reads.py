@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from acc.calls.slots import Slot
-from acc.torch_private import tables
+from acc.torch_private import MODULE_TABLES, tables
 from lowering.runtime.forking import Lock
 from lowering.runtime.pictures import MAX_DEPTH, Look, Painter, Picture, is_model_code, leads_of
 from lowering.runtime.tripwire import Tripwire
@@ -172,7 +172,7 @@ def _named(module: str, attribute: str) -> str:
     if attribute in tables.HOOKS:
         return f"a hook on {module}"
     return (
-        f"a layer or weight of {module}" if attribute in tables.TABLES else f"{module}.{attribute}"
+        f"a layer or weight of {module}" if attribute in MODULE_TABLES else f"{module}.{attribute}"
     )
 
 

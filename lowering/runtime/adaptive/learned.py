@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +23,8 @@ from lowering.kit import door
 from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Program, Variant, WeightError
 from passes.core import derived
+
+MAX_PINNED_NUMBERS, MAX_VALUE_GUARDS, MAX_NODES = 16, 256, 50_000  # of one variant
 
 
 class Cause(enum.Enum):
@@ -109,6 +112,19 @@ def _miss(cause: Cause, error: Exception) -> Miss:
     if isinstance(error, AccError):
         return Miss(cause, error.what, error.at)
     return Miss(cause, f"{type(error).__name__}: {error}")
+
+
+def require_reusable(graph: TracedModule) -> None:
+    """Of a graph as it was traced. A loop over a detector's boxes would never come out alike."""
+    guards = graph.graph.find_nodes(op="call_function", target=acc_ops.guard)
+    on_values = [node for node in guards if node in facts.from_values]
+    numbers = [node for node in on_values if not isinstance(node.kwargs["expected"], bool)]
+    if len(numbers) > MAX_PINNED_NUMBERS or len(on_values) > MAX_VALUE_GUARDS:
+        what = f"its Python decides on tensors' values {len(on_values)} times"
+        raise TraceError(what, facts.source[(numbers or on_values)[-1]])
+    if (count := len(graph.graph.nodes)) > MAX_NODES:
+        lines = Counter(map(facts.source.get, graph.graph.nodes))
+        raise TraceError(f"it unrolls into {count} ops", lines.most_common(1)[0][0])
 
 
 def _require_repeatable(graph: TracedModule) -> None:

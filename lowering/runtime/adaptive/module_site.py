@@ -20,7 +20,14 @@ from lowering.kit import door
 from lowering.runtime import making
 from lowering.runtime.adaptive import effects
 from lowering.runtime.adaptive.forms import Call
-from lowering.runtime.adaptive.learned import NEEDS_GRADIENT, Cause, Learned, Miss, needs_gradient
+from lowering.runtime.adaptive.learned import (
+    NEEDS_GRADIENT,
+    Cause,
+    Learned,
+    Miss,
+    needs_gradient,
+    require_reusable,
+)
 from lowering.runtime.adaptive.site import NotCaptured, Plan, Site
 from lowering.runtime.following import Follower
 from lowering.runtime.notices import warn
@@ -160,6 +167,7 @@ class ModuleSite(Site):
             graph = traced.graph
             making.settle(reads, graph, written=True)
             try:
+                require_reusable(graph)
                 backend = making.backend_for(subject, sample, settings)
                 sizes = plan.history.changing_sizes(graph.convention, numbers)
                 variant = making.variant_of(
