@@ -166,13 +166,20 @@ def _bags(
     mode: str,
     per_sample_weights: Array | None,
     padding_idx: int | None,
+    include_last_offset: bool,
     **_: Any,
 ) -> Array:
     (bags, features), flat = b.result.shape, (sizes.product(input.shape),)
+    bounds = bag_bounds(b, input, offsets)
+    if offsets and include_last_offset and (mode != "sum" or padding_idx is not None):
+        # Eager's kernels for these count the indices after it too, each in a way of its own.
+        b.check(
+            (), lambda _: bounds[(bags,)] < flat[0], "the last offset is not the number of indices"
+        )
     operands: dict[str, Any] = {
         "table": weight,
         "indices": views.reshaped(positions(b, input, weight.shape[0]), flat),
-        "bounds": bag_bounds(b, input, offsets),
+        "bounds": bounds,
         "factors": per_sample_weights and views.reshaped(per_sample_weights, flat),
     }
     skipped = -1 if padding_idx is None else padding_idx + weight.shape[0] * (padding_idx < 0)
