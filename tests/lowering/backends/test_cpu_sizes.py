@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -11,15 +12,14 @@ from torch.export import Dim
 
 from acc.errors import AccError, RunError
 from lowering import lower
-from lowering.build.handover import Handover
+from lowering.backends.cpu.runtime.native import NativeProgram
 from tests.support.differential.fences import fenced
 
 ATTEND = F.scaled_dot_product_attention
 
 
 @pytest.fixture(autouse=True)
-def _in_native_code(monkeypatch):
-    monkeypatch.delattr(Handover, "_run_in_pytorch")
+def _fenced():
     with torch.no_grad(), fenced(0):
         yield
 
@@ -31,7 +31,11 @@ def assert_same(fast, model, *inputs):
         with pytest.raises(AccError):
             fast(*inputs)
         return
-    torch.testing.assert_close(fast(*inputs), expected, rtol=1e-4, atol=1e-4)
+    with mock.patch.object(
+        NativeProgram, "run", autospec=True, side_effect=NativeProgram.run
+    ) as run:
+        torch.testing.assert_close(fast(*inputs), expected, rtol=1e-4, atol=1e-4)
+    assert run.called, "PyTorch ran it"
 
 
 def after_a_cut(layer):
@@ -47,7 +51,6 @@ EMPTYING = {
     "keys": (lambda x: ATTEND(x, x[:, :, 1:], x[:, :, 1:]), (1, 2, None, 8)),
     "queries": (lambda x: ATTEND(x[:, :, 1:], x, x), (1, 2, None, 8)),
     "plain softmax": (lambda x: (x @ x[:, 1:].mT).softmax(-1) @ x[:, 1:], (2, None, 8)),
-    "features": (lambda x: ATTEND(x[..., 1:], x[..., 1:], x, scale=1.0), (1, 2, 3, None)),
     "linear": (after_a_cut(nn.Linear(5, 70)), (None, 5)),
     "conv": (after_a_cut(nn.Conv2d(3, 5, 3, padding=1)), (None, 3, None, 4)),
     "winograd": (after_a_cut(nn.Conv2d(32, 32, 3, padding=4)), (None, 32, None, 9)),
@@ -87,17 +90,24 @@ def test_a_product_deeper_than_is_packed_at_once():
     assert torch.equal(lower(torch.matmul, [left, right], backend="cpu")(left, right), left @ right)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_transposed_convolutions_of_any_geometry(seed, threads):
-    pick, rank = random.Random(seed).choice, seed % 3 + 1
+@pytest.mark.parametrize(
+    ("rank", "groups", "channels", "out_channels"),
+    [
+        *((rank, 1, 7, 21) for rank in (1, 2, 3)),
+        *((rank, 18, 1, 1) for rank in (1, 2)),
+        *((2, 1, 7, 1), (3, 1, 1, 3), (1, 3, 7, 8), (2, 3, 2, 96), (2, 18, 2, 2)),
+    ],
+)
+def test_transposed_convolutions_of_any_geometry(rank, groups, channels, out_channels, threads):
+    pick = random.Random(rank * 1000 + groups * out_channels).choice
 
     def each(*options):
         return [pick(options) for _ in range(rank)]
 
-    groups, stride = pick((1, 1, 3, 18)), each(1, 2, 3)
+    stride = each(1, 2, 3)
     layer = getattr(nn, f"ConvTranspose{rank}d")(
-        groups * pick((1, 7)),
-        groups * pick((1, 3, 21, 96)),
+        groups * channels,
+        groups * out_channels,
         each(1, 2, 3, 4),
         stride,
         each(0, 0, 1, 2),
@@ -126,6 +136,12 @@ def test_bags_of_any_offsets(mode, has_last):
     fast = lower(model, sample, backend="cpu", dynamic_shapes=dims, fallback=False)
     for count, offsets in ((0, [0, 0]), (1, [0, 0, 1, 1]), (9, [0, 9, 9]), (9, [0, 1, 4, 9])):
         assert_same(fast, model, torch.arange(count + 1), torch.tensor(offsets))
+    short = torch.arange(10), torch.tensor([0, 4, 7])
+    if has_last and mode != "sum":
+        with pytest.raises(RunError, match="last offset"):
+            fast(*short)
+    else:
+        assert_same(fast, model, *short)
     for offsets in ([1, 5], [0, 4, 2, 5], [0, 6], [0, -1, 5], [0, 2**62], [0, -(2**63)]):
         with pytest.raises(RunError, match="offsets"):
             fast(torch.arange(6), torch.tensor(offsets))

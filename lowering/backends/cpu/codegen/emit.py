@@ -132,7 +132,7 @@ class Emitter:
         else:
             fields = dict(step.kernel.fields, **step.operands)
             fields |= zip(step.kernel.results, step.results, strict=True)
-            if "epilogue" in job.types:
+            if step.epilogue or "epilogue" in job.types:
                 fields["epilogue"] = step.epilogue
             text = self._struct(job, fields, "\n    ")
         call = f"acc_step(walk, &acc_{kernel}, &({job.name}){text}, call->offsets[{scratch}]);"

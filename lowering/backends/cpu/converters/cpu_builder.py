@@ -17,7 +17,6 @@ from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.formats import FORMATS
-from lowering.backends.cpu.headers import JOBS
 from lowering.backends.cpu.runtime.executable import Executable
 from lowering.backends.cpu.runtime.native import NativeProgram, Repeats
 from lowering.backends.cpu.runtime.stored import stored_weights
@@ -71,7 +70,9 @@ class CpuBuilder(LoopBuilder):
         self.inputs[number] = Port(given.shape, port.dtype, port.order)
         return views.broadcast(given, whole)
 
-    def launch(self, kernel: str, job: Mapping[str, Any], **results: Shape) -> list[Array]:
+    def launch(
+        self, kernel: str, job: Mapping[str, Any], *, takes_epilogue: bool = False, **results: Shape
+    ) -> list[Array]:
         """Run a kernel of kernels.h. Between them, `job` and `results` name each field of its job
         but the epilogue. An absent operand is None."""
         operands = {name: x for name, x in job.items() if isinstance(x, Array | Operand)}
@@ -80,7 +81,7 @@ class CpuBuilder(LoopBuilder):
             Kernel(kernel, fields, tuple(results)),
             operands,
             *results.values(),
-            takes_epilogue="epilogue" in JOBS[kernel].types,
+            takes_epilogue=takes_epilogue,
         )
 
     def matmul(self, left: Array, right: Array) -> Array:
@@ -95,7 +96,7 @@ class CpuBuilder(LoopBuilder):
             for name, x in (("left", left), ("right", right))
         }
         shape = (outer * inner * rows, columns)
-        (product,) = self.launch("matmul", fields | operands, output=shape)
+        (product,) = self.launch("matmul", fields | operands, takes_epilogue=True, output=shape)
         return views.reshaped(product, (*batch, rows, columns))
 
     def linear(
@@ -132,7 +133,8 @@ class CpuBuilder(LoopBuilder):
             "residual": residual and views.as_matrix(residual),
         }
         job = fields | operands | {"low": clamp[0], "high": clamp[1]}
-        (matrix,) = self.launch(kernel, job, output=(sizes.product(shape[:-1]), shape[-1]))
+        rows = sizes.product(shape[:-1])
+        (matrix,) = self.launch(kernel, job, takes_epilogue=True, output=(rows, shape[-1]))
         return views.reshaped(matrix, shape)
 
     def compile(self, schedule: Schedule) -> None:

@@ -141,15 +141,25 @@ def _transposed(
     _, out_channels, *kernel = weight.shape
     image, places = _batched(input, weight), b.result.shape[-len(kernel) :]
     batch, *cells, channels = image.shape
-    panel = b.vectors.panel_for(out_channels * math.prod(kernel))
-    if out_channels > panel and out_channels % b.vectors.panel_for(out_channels) == 0:
-        panel = b.vectors.panel_for(out_channels)  # so that threads can split the channels
-    packed = packing.direct(b, weight, groups, panel, is_transposed=True)
+    panel, packed = _transposed_weights(b, weight, groups)
     job = _axes(cells, places, kernel, window["stride"], window["padding"], window["dilation"])
     job |= {"batch": batch, "groups": groups, "channels": channels // groups, "panel": panel}
     job |= {"input": views.as_matrix(image), "out_channels": out_channels, "bias": bias}
     job |= {"weights": Operand(packed, Strided.is_dense)}
     pixels, width = sizes.product((batch, *places)), groups * out_channels
-    (result,) = b.launch("transposed", job, output=(pixels, width))
+    # Over narrow pixels, a loop of its own has whole vectors and an epilogue has not.
+    is_wide = width >= b.vectors.lanes
+    (result,) = b.launch("transposed", job, takes_epilogue=is_wide, output=(pixels, width))
     result = views.moved(views.reshaped(result, (batch, *places, width)), -1, 1)
     return views.reshaped(result, b.result.shape)
+
+
+def _transposed_weights(b: CpuBuilder, weight: Array, groups: int) -> tuple[int, Array]:
+    """The job's panel, and its weights."""
+    channels, out_channels, *kernel = weight.shape
+    if channels == groups > 1 and out_channels == 1:
+        return 0, packing.depthwise(b, weight, b.vectors.lanes)
+    panel = b.vectors.panel_for(out_channels * math.prod(kernel))
+    if out_channels > panel and out_channels % b.vectors.panel_for(out_channels) == 0:
+        panel = b.vectors.panel_for(out_channels)  # so that threads can split the channels
+    return panel, packing.direct(b, weight, groups, panel, is_transposed=True)

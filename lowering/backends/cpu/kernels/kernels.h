@@ -82,7 +82,7 @@ typedef struct {
   acc_view weights, bias;  // [group][panel][channel][column], where a column is [z][y][x][output]
   int64_t batch, groups, channels, out_channels;  // the channels of one group
   acc_axis z, y, x;
-  int64_t panel;
+  int64_t panel;  // or 0, if groups have one channel and the weights are as for acc_depthwise
   acc_epilogue epilogue;
 } acc_transposed_job;
 

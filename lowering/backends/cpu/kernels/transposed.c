@@ -60,23 +60,50 @@ static landing landing_of(const acc_transposed_job *t, int64_t tap) {
   return l;
 }
 
-// Narrower steps, and not a mask: a masked load waits for any store that it overlaps.
-INLINE void add_to(float *to, const float *from, int64_t count) {
+// Rows of floats, one for each of some inputs.
+typedef struct {
+  acc_range inputs;
+  const float *first;
+  int64_t stride;
+  const float *factors;  // if not null, a row is at most a vector, and is multiplied by this one
+} addends;
+
+// In narrower steps, and not under a mask: a masked load waits for any store that it overlaps.
+INLINE void add_rows(float *to, int64_t step, const float *from, int64_t stride, int64_t rows,
+                     const int64_t count) {
   typedef float four __attribute__((vector_size(16), aligned(4), may_alias));
-  int64_t i = 0;
-  for (; i + LANES <= count; i += LANES) vec_store(to + i, vec_load(to + i) + vec_load(from + i));
-  for (; i + 4 <= count; i += 4) *(four *)(to + i) += *(const four *)(from + i);
-  UNROLL for (int left = 0; left < 3; left++) {
-    if (i + left < count) to[i + left] += from[i + left];
+  typedef float two __attribute__((vector_size(8), aligned(4), may_alias));
+  for (; rows > 0; rows--, to += step, from += stride) {
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) vec_store(to + i, vec_load(to + i) + vec_load(from + i));
+    for (; i + 4 <= count; i += 4) *(four *)(to + i) += *(const four *)(from + i);
+    if (count & 2) *(two *)(to + i) += *(const two *)(from + i);
+    if (count & 1) to[count - 1] += from[count - 1];
   }
 }
 
-// `products` has a row for each of `inputs`, which is added to these channels where it lands.
-static void scatter(const acc_transposed_job *t, const landing *l, acc_range inputs,
-                    const float *products, acc_range channels) {
-  const int64_t begin = acc_max(inputs.begin, l->inputs.begin), width = t->x.size;
-  const int64_t end = acc_min(inputs.end, l->inputs.end), count = acc_length(channels);
-  const int64_t step = t->x.stride * t->output.strides[0];
+INLINE void add_line(float *to, int64_t step, const addends *a, int64_t input, int64_t rows,
+                     int64_t count) {
+  const int64_t stride = a->stride;
+  const float *from = a->first + (input - a->inputs.begin) * stride;
+  if (a->factors) {
+    for (const vec w = vec_load(a->factors); rows > 0; rows--, to += step, from += stride) {
+      vec_store_some(to, vec_fma(vec_load_some(from, count), w, vec_load_some(to, count)), count);
+    }
+    return;
+  }
+#define WITH_A_KNOWN(count) \
+  case count:               \
+    return add_rows(to, step, from, stride, rows, count);
+  switch (count) { WITH_A_KNOWN(1) WITH_A_KNOWN(2) WITH_A_KNOWN(3) WITH_A_KNOWN(4) WITH_A_KNOWN(8) }
+  add_rows(to, step, from, stride, rows, count);
+}
+
+// Add each row to these channels of the pixel where the tap lands its input.
+static void scatter(const acc_transposed_job *t, const landing *l, const addends *a,
+                    acc_range channels) {
+  const int64_t begin = acc_max(a->inputs.begin, l->inputs.begin), width = t->x.size;
+  const int64_t end = acc_min(a->inputs.end, l->inputs.end);
   if (begin >= end) return;
   int64_t line = begin / width, y = line % t->y.size, z = line / t->y.size;
   int64_t image = z / t->z.size;
@@ -87,11 +114,8 @@ static void scatter(const acc_transposed_job *t, const landing *l, acc_range inp
       const int64_t x = acc_max(l->inside.begin, begin - start);
       const int64_t to_line = (image * t->z.out_size + to_z) * t->y.out_size + to_y;
       float *to = acc_row(&t->output, to_line * t->x.out_size + x * t->x.stride + l->x);
-      const float *from = products + (start + x - inputs.begin) * MAX_PANEL;
-      for (int64_t left = acc_min(l->inside.end, end - start) - x; left > 0; left--) {
-        add_to(to + channels.begin, from, count);
-        to += step, from += MAX_PANEL;
-      }
+      add_line(to + channels.begin, t->x.stride * t->output.strides[0], a, start + x,
+               acc_min(l->inside.end, end - start) - x, acc_length(channels));
     }
     if (++y == t->y.size) y = 0, z++;
     if (z == t->z.size) z = 0, image++;
@@ -132,36 +156,56 @@ static void add_panel(const acc_transposed_job *t, const landing *landings, int6
     for (int64_t tap = taps.begin; tap < taps.end; tap++) {
       const acc_range columns = {acc_max(first, tap * out), acc_min(end, (tap + 1) * out)};
       const int64_t shift = (group - tap) * out;
-      scatter(t, &landings[tap], inputs, products + columns.begin - first,
+      scatter(t, &landings[tap], &(addends){inputs, products + columns.begin - first, MAX_PANEL},
               (acc_range){columns.begin + shift, columns.end + shift});
     }
   }
 }
 
-// `channels` are one panel of each tap of a group, or some whole groups.
-static void compute_block(const acc_transposed_job *t, const landing *landings, acc_range band,
-                          acc_range channels, float *products) {
-  const float *bias = t->bias.data;
-  for (int64_t c = channels.begin; c < channels.end; c += LANES) {
-    const vec start = bias ? vec_load_some(bias + c, channels.end - c) : (vec){0};
-    for (int64_t pixel = band.begin; pixel < band.end; pixel++) {
-      vec_store_some(acc_row(&t->output, pixel) + c, start, channels.end - c);
+static void fill_with_bias(const acc_transposed_job *t, acc_range band, acc_range channels) {
+  const int64_t stride = t->output.strides[0], count = acc_length(channels);
+  float *to = acc_row(&t->output, band.begin) + channels.begin;
+  // Narrow pixels that lie side by side are filled many at a time.
+  const int64_t together = stride == count ? acc_max(MAX_PANEL / count, 1) : 1;
+  for (int64_t i = 0; i < acc_min(together, acc_length(band)) * count; i++) {
+    to[i] = t->bias.data ? ((const float *)t->bias.data)[channels.begin + i % count] : 0;
+  }
+  for (int64_t pixel = together; pixel < acc_length(band); pixel += together) {
+    const int64_t floats = acc_min(together, acc_length(band) - pixel) * count;
+    for (int64_t i = 0; i < floats; i += LANES) {
+      vec_store_some(to + pixel * stride + i, vec_load_some(to + i, floats - i), floats - i);
     }
   }
+}
+
+// `channels` are one panel of each tap of a group, or some whole groups.
+static void add_products(const acc_transposed_job *t, const landing *landings, acc_range channels,
+                         float *products) {
   const int64_t out = t->out_channels, step = out % t->panel ? t->panel : out;
   for (int64_t c = channels.begin; c < channels.end; c += out) {
     for (int64_t first = c % out; first < taps_of(t) * out; first += step) {
       add_panel(t, landings, c / out, first, products);
     }
   }
-  acc_finish(&t->epilogue, band, channels);
+}
+
+static void add_depthwise(const acc_transposed_job *t, const landing *landings,
+                          acc_range channels) {
+  for (int64_t c = channels.begin; c < channels.end; c += LANES) {
+    const float *factors = (const float *)t->weights.data + c * taps_of(t);
+    for (const landing *l = landings; l < landings + taps_of(t); l++, factors += LANES) {
+      const addends a = {l->inputs, acc_row(&t->input, l->inputs.begin) + c, t->input.strides[0],
+                         factors};
+      scatter(t, l, &a, (acc_range){c, acc_min(c + LANES, channels.end)});
+    }
+  }
 }
 
 // The most output pixels between where the first and the last tap of a panel land one input.
 static int64_t widest_span(const acc_transposed_job *t) {
   const int64_t out = t->out_channels, all = taps_of(t) * out;
   int64_t widest = 0;
-  for (int64_t first = 0; out % t->panel && first < all; first += t->panel) {
+  for (int64_t first = 0; t->panel && out % t->panel && first < all; first += t->panel) {
     const landing a = landing_of(t, first / out);
     const landing b = landing_of(t, (acc_min(first + t->panel, all) - 1) / out);
     widest = acc_max(widest, ((b.z - a.z) * t->y.out_size + b.y - a.y) * t->x.out_size + b.x - a.x);
@@ -175,7 +219,7 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   landing *landings = (landing *)(products + BLOCK_ROWS * MAX_PANEL);
   const acc_range pixels = {0, t->batch * t->z.out_size * t->y.out_size * t->x.out_size};
   const int64_t out = t->out_channels, channels = t->groups * out;
-  const int64_t width = out % t->panel ? acc_round_up(LINE, out) : t->panel;
+  const int64_t width = t->panel && out % t->panel == 0 ? t->panel : acc_round_up(LINE, out);
   const int64_t columns = acc_ceildiv(channels, width);
   const int64_t stretch = t->z.stride * t->y.stride * t->x.stride;
   int64_t bands =
@@ -193,8 +237,10 @@ static void run(const acc_team *team, const void *job, float *scratch) {
       l->inputs = (acc_range){first_input(t, l, band.begin), first_input(t, l, band.end)};
     }
     landed_in = number;
-    compute_block(t, landings, band, (acc_range){first, acc_min(first + width, channels)},
-                  products);
+    const acc_range mine = {first, acc_min(first + width, channels)};
+    fill_with_bias(t, band, mine);
+    t->panel ? add_products(t, landings, mine, products) : add_depthwise(t, landings, mine);
+    acc_finish(&t->epilogue, band, mine);
   }
 }
 
