@@ -118,14 +118,36 @@ def loops():
     yield (lambda x, i: x[i] * (i[:, None] // 3)), torch.randn(9, 21), torch.randint(-9, 9, (14,))
 
 
+def each_kernel():
+    """A few of the ways in which each kernel shares its work."""
+    yield then(nn.Linear(130, 130), nn.GELU()), torch.randn(251, 130)  # enough to steal work
+    yield Residual(nn.Linear(200, 200)), torch.randn(2, 200)
+    yield (lambda a, b: (a @ b).tanh()), torch.randn(2, 17, 9), torch.randn(2, 9, 21)
+    yield nn.Conv2d(6, 21, 3, 2, 1, groups=3), torch.randn(2, 6, 19, 23)
+    yield then(nn.ConvTranspose2d(6, 10, 3, 2, 1, groups=2), nn.SiLU()), image(2, 6, 5, 7)
+    yield nn.ConvTranspose1d(3, 32, 4, 2), torch.randn(1, 3, 9)
+    for side in (8, 36):  # Winograd, with one block for the team and with one for each thread
+        yield Residual(nn.Conv2d(32, 32, 3, padding=1)), image(1, 32, side, side)
+    yield then(nn.Conv2d(21, 21, 3, padding=1, groups=21), nn.SiLU()), image(2, 21, 9, 17)
+    yield attention(40, 9, 8, 3, is_causal=True)
+    yield nn.LSTM(5, 19, bidirectional=True), torch.randn(3, 3, 5)
+    yield nn.EmbeddingBag(11, 19), torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])
+    yield (lambda x: x.softmax(0).cumsum(1).sum(0)), torch.randn(70, 21)
+    yield (lambda x, i: x.index_add(0, i, x)), torch.randn(9, 21), torch.randint(9, (9,))
+
+
+def every_case():
+    for family in (linear_layers, convolutions, transposed_convolutions, depthwise_convolutions):
+        yield from family()
+    yield from (*sequences(), *loops())
+
+
 class OddLayers(nn.Module):
     """Each case is called on inputs of its own. Call the model on `inputs`."""
 
-    def __init__(self):
+    def __init__(self, cases=None):
         super().__init__()
-        families = (linear_layers, convolutions, transposed_convolutions)
-        families += (depthwise_convolutions, sequences, loops)
-        cases = [case for family in families for case in family()]
+        cases = list(cases or every_case())
         self.functions = [function for function, *_ in cases]
         self.layers = nn.ModuleList(f for f in self.functions if isinstance(f, nn.Module))
         self.inputs = [[tuple(operands) for _, *operands in cases]]

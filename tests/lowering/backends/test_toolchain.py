@@ -1,10 +1,13 @@
 """The C compiler and the cache, when things go wrong."""
 
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,6 +15,8 @@ import torch
 from acc.errors import BuildError, UsageError
 from lowering import assert_agrees, lower
 from lowering.backends.cpu import disk_cache, toolchain
+from lowering.kit.weights import Weights
+from lowering.runtime.module import parts_of
 
 X = torch.randn(3, 5)
 PROGRAM = """
@@ -109,3 +114,83 @@ def test_the_next_build_is_sound_after_one_is_cut_short(ending, cache, tmp_path)
     os.killpg(process.pid, ending)
     assert process.wait(30) != 0
     subprocess.run(command, env=env, check=True)
+    assert not list(cache.glob("building-*"))
+
+
+def test_the_cache_keeps_what_was_used_last_and_all_that_is_not_its_own(cache, monkeypatch):
+    def built(scale):
+        before = set(cache.glob("*.so"))
+        works(scale)
+        (path,) = set(cache.glob("*.so")) - before
+        return path
+
+    foreign = [cache / "my-library.so", cache / "building-plans" / "house"]
+    for path in foreign:
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(bytes(2**20))
+    first, second = built(2), built(3)
+    monkeypatch.setattr(toolchain, "_libraries", {})  # as in another process
+    works(2)
+    monkeypatch.setenv("ACC_CACHE_MB", str(2.5 * first.stat().st_size / 2**20))
+    third = built(4)
+    assert first.exists() and third.exists() and not second.exists()
+    assert all(path.exists() for path in foreign)
+
+
+def test_a_cache_with_no_room_still_builds_and_what_is_loaded_still_runs(cache, monkeypatch):
+    earlier = lower(torch.sin, X, backend="cpu")
+    monkeypatch.setenv("ACC_CACHE_MB", "0")
+    works(2)
+    assert not list(cache.iterdir())
+    assert_agrees(torch.sin, earlier, [X])
+
+
+@pytest.mark.parametrize("text", ["1G", "-1", "nan"])
+def test_a_limit_that_is_no_size_is_refused(text, cache, monkeypatch):
+    monkeypatch.setenv("ACC_CACHE_MB", text)
+    with pytest.raises(UsageError, match="ACC_CACHE_MB"):
+        works(2)
+
+
+def test_equal_programs_share_a_library_and_another_process_compiles_nothing(cache, monkeypatch):
+    def library(name):
+        model = torch.nn.Sequential()
+        model.add_module(name, torch.nn.Linear(5, 2))
+        built = parts_of(lower(model, X, backend="cpu"))[1]
+        return built.stitched.builders[0].load(Weights(built.optimized)).executable.library
+
+    assert library("one") is library("other")
+    monkeypatch.setattr(toolchain, "_libraries", {})
+    toolchain.kernel_objects.cache_clear()
+    monkeypatch.delattr(toolchain, "_run")
+    library("one")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_forked_during_a_build_builds_too_and_spares_that_one(cache, monkeypatch):
+    started, forked, run = threading.Event(), threading.Event(), toolchain._run
+
+    def slow_once(*command):
+        if "-shared" in command and not started.is_set():
+            started.set()
+            forked.wait()
+        return run(*command)
+
+    monkeypatch.setattr(toolchain, "_run", slow_once)
+    with ThreadPoolExecutor(1) as pool:
+        built = pool.submit(works, 2)
+        started.wait(120)
+        child = multiprocessing.get_context("fork").Process(target=works, args=[3], daemon=True)
+        child.start()
+        child.join(120)
+        forked.set()
+    assert child.exitcode == 0 and built.exception() is None
+
+
+def test_a_build_that_holds_no_lock_is_removed_only_when_it_is_old(cache):
+    for name in ("building-abcd1234", "building-abcd5678"):
+        (cache / name).mkdir()
+        (cache / name / "loops.c").touch()
+    os.utime(cache / "building-abcd1234", (0, 0))
+    works(2)
+    assert [path.name for path in cache.glob("building-*")] == ["building-abcd5678"]
