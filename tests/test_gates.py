@@ -68,8 +68,12 @@ def test_in_place_a_compiler_may_refuse_only_what_eager_does():
 
 def test_a_converter_that_refuses_every_sample_fails_its_test():
     reference = find_backend("reference")
-    backend = Backend("shy", reference.builder, sizes="any")
-    for op, checks in ((acc_ops.relu, [lambda node: "never"]), (acc_ops.neg, [])):
+    backend = Backend("shy", reference.builder, sizes="static")
+    for op, checks in (
+        (acc_ops.relu, [lambda node: "never"]),
+        (acc_ops.neg, []),
+        (acc_ops.full, []),
+    ):
         backend.converter(op, requires=checks)(reference.converters[op].convert)
     test = converter_tests(backend)
     test(acc_ops.neg)

@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from acc import acc_ops
-from acc.errors import RunError
-from acc.ir import facts, metadata
+from acc.ir import facts
 from lowering.kit.backend import Partition, Program
-from lowering.kit.weights import Weight, Weights
+from lowering.kit.interpreter import interpret
+from lowering.kit.weights import Weights
 from passes.core import analysis
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
@@ -65,25 +64,7 @@ class WithFallback:
         partition = self._partition
         symbols = {symbol: at.read(inputs) for symbol, at in partition.symbols.items()}
         values: dict[fx.Node, Any] = dict(zip(partition.inputs, inputs, strict=True))
-
-        def value_of(node: fx.Node) -> Any:
-            if node in values:
-                return values[node]
-            if analysis.is_constant(node):
-                return self._weights[Weight(node)]
-            return sizes.evaluate(symbolic(node), symbols)
-
-        for node in partition.nodes:
-            kwargs: Any = fx.map_arg(node.kwargs, value_of)
-            try:
-                values[node] = analysis.op_of(node)(**kwargs)
-            except (RuntimeError, IndexError, ValueError) as error:
-                what = f"{metadata.target_name(node)} failed, as it does in eager: {error}"
-                raise RunError(what, facts.source[node], "check the call's values") from error
-        return [_fresh(values[node], node) for node in partition.outputs]
-
-
-def _fresh(tensor: Tensor, node: fx.Node) -> Tensor:
-    if tensor.is_quantized:
-        return tensor.clone()
-    return acc_ops.laid_out(input=tensor, order=analysis.memory_order(node))
+        for operand in (x for node in partition.nodes for x in node.all_input_nodes):
+            if operand not in facts.tensor_meta and not analysis.is_constant(operand):
+                values[operand] = sizes.evaluate(symbolic(operand), symbols)
+        return interpret(partition, values, self._weights)

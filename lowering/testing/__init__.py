@@ -24,6 +24,7 @@ __all__ = ["check_converter", "converter_tests"]
 
 _NEEDED_PASSES = ("infer_shapes", "functionalize")
 _TRACED_AWAY = (acc_ops.tuple_construct,)  # a graph uses the parts, so no call can reach it
+_FOLDED_IF_STATIC = (acc_ops.full, acc_ops.arange, acc_ops.linspace, acc_ops.tensor)
 
 
 def converter_tests(
@@ -37,7 +38,7 @@ def converter_tests(
     import pytest
 
     chosen = backend if isinstance(backend, Backend) else find_backend(backend)
-    left_out = {*exclude, *_TRACED_AWAY}
+    left_out = {*exclude, *_TRACED_AWAY, *(_FOLDED_IF_STATIC if chosen.sizes == "static" else ())}
     ops = [op for op in chosen.converters if samples_of(op) and op not in left_out]
 
     @pytest.mark.parametrize("op", ops, ids=[OPS[op].name for op in ops])
