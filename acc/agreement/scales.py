@@ -18,36 +18,38 @@ _SPREAD = 16  # the largest value of one kind, as a multiple of their mean
 _SPREAD_IN_AN_IMAGE = 256  # Winograd gives a pixel the rounding of larger ones near it
 _GAP = 4  # powers of two with no value in them, between two kinds
 _EVIDENCE = 12  # chance gives this much once in 2**12 tensors
+_EXPONENTS = range(-1024, 1024)
 
 
 def of(expected: Tensor, actual: Tensor) -> Tensor:
     sizes = expected.abs().nan_to_num_(0, 0, 0)
-    terms = _without_fills(sizes, expected == actual)
+    terms = _without_fills(sizes, expected, actual)
+    if not (gaps := _gaps(terms)):
+        return _of_one_kind(terms).maximum(sizes).clamp_min_(FLOOR)
     scales = sizes.clamp_min(FLOOR)
-    for low, high in itertools.pairwise([-1.0, *_gaps(terms), math.inf]):
+    for low, high in itertools.pairwise([-1.0, *gaps, math.inf]):
         inside = (terms > low) & (terms <= high)
         scales = scales.maximum(_of_one_kind(terms * inside) * inside)
     return scales
 
 
-def _without_fills(sizes: Tensor, same: Tensor) -> Tensor:
+def _without_fills(sizes: Tensor, expected: Tensor, actual: Tensor) -> Tensor:
     """A largest value that recurs, and that both sides have to the bit, was put there."""
     largest = sizes == sizes.max()
-    return sizes.masked_fill(largest, 0) if (largest & same).count_nonzero() > 1 else sizes
+    recurs = (expected[largest] == actual[largest]).count_nonzero() > 1
+    return sizes.masked_fill(largest, 0) if recurs else sizes
 
 
 def _gaps(terms: Tensor) -> list[float]:
     """A size within each gap that parts two kinds, in rising order."""
-    if not (exponents := terms[terms > 0].frexp().exponent).numel():
-        return []
-    least = int(exponents.min())
-    counts = (exponents - least).bincount().tolist()
-    present = [(least + at, count) for at, count in enumerate(counts) if count]
+    least, most = _EXPONENTS[0], _EXPONENTS[-1] + 1
+    counts = terms.log2().histc(len(_EXPONENTS), least, most).tolist()
+    present = [pair for pair in zip(_EXPONENTS, counts, strict=True) if pair[1]]
     gaps, below = [], 0
     for (low, count), (high, _) in itertools.pairwise(present):
         below, empty = below + count, high - low - 1
-        if empty >= _GAP and below * empty >= _EVIDENCE and high > math.log2(FLOOR):
-            gaps.append(2.0**low)
+        if empty >= _GAP and below * empty >= _EVIDENCE and high + 1 > math.log2(FLOOR):
+            gaps.append(2.0 ** (low + 2))
     return gaps
 
 
