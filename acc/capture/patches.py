@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
+import importlib
 import os
 import sys
 import threading
@@ -53,16 +53,25 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[conte
     with contextlib.ExitStack() as stack:
         _INSTALLED.append(stack)
         stack.callback(_INSTALLED.pop)
+        _Patches(model, functions, stack.enter_context(contextlib.ExitStack())).install()
+        yield stack
 
-        def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> None:
-            original = getattr(owner, name)
-            stack.callback(setattr, owner, name, original)
-            setattr(owner, name, _intercepted(original, handler))
 
-        stack.enter_context(torch_private.compilation_off())
+class _Patches:
+    def __init__(
+        self, model: Any, functions: Collection[FunctionType], undo: contextlib.ExitStack
+    ) -> None:
+        self._scopes, self._functions, self._undo = _scopes(model, functions), functions, undo
+        self._thread = threading.get_ident()
+
+    def install(self) -> None:
+        undo, intercept = self._undo, self._intercept
+        undo.enter_context(torch_private.compilation_off())
+        self._replace(importlib._bootstrap, "_find_and_load", self._import)
+        self._replace(torch, "compile", _compile_nothing)
         for name in ("is_compiling", "is_exporting"):
             intercept(torch.compiler, name, _is_compiling)
-        intercept(torch, "compile", _compile_nothing)
+        intercept(type(torch.ops.higher_order.cond), "__call__", _call_cond)
         for kind in CONTROL_FLOW:
             intercept(kind, "__call__", _call_control_flow)
         intercept(np.random, "default_rng", _new_generator)
@@ -78,14 +87,42 @@ def installed(model: Any, functions: Collection[FunctionType]) -> Iterator[conte
         intercept(*torch_private.VMAP_SETUP, _call_unrecorded)
         for owner, name in torch_private.VMAP_PRIMITIVES:
             intercept(owner, name, _call_as_written)
-        for scope, name in _mapped_globals(functions):
-            stack.callback(scope.__setitem__, name, scope[name])
+        for scope, name in _mapped_globals(self._functions):
+            undo.callback(scope.__setitem__, name, scope[name])
             scope[name] = _intercepted(scope[name], _call_mapped_function)
-        for scope, (name, shadow) in itertools.product(_scopes(model, functions), SHADOWS.items()):
-            if name not in scope:
-                stack.callback(scope.pop, name)
-                scope[name] = shadow
-        yield stack
+        for scope in self._scopes:
+            for name in SHADOWS.keys() - scope.keys():
+                undo.callback(scope.pop, name)
+                scope[name] = SHADOWS[name]
+
+    def _intercept(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """`handler` takes the calls that are being recorded."""
+        original = getattr(owner, name)
+        self._undo.callback(setattr, owner, name, original)
+        setattr(owner, name, _intercepted(original, handler))
+
+    def _replace(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """`handler` takes all the calls on this thread, also those inside a leaf module."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_ours = threading.get_ident() == self._thread and getattr(owner, name) is call
+            return handler(original, args, kwargs) if is_ours else original(*args, **kwargs)
+
+        self._undo.callback(setattr, owner, name, original)
+        setattr(owner, name, call)
+
+    def _import(self, original: Any, args: Any, kwargs: Any) -> Any:
+        """A module would keep for ever the patches that it found, as Dynamo's tables do."""
+        self._undo.close()
+        try:
+            if (recorder := current()) is None:
+                return original(*args, **kwargs)
+            with recorder.paused(), recorder.generators.excused():
+                return original(*args, **kwargs)
+        finally:
+            self.install()
 
 
 def rebound(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -142,10 +179,20 @@ def _is_compiling(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> 
     return in_transformers or not is_users(caller.f_code)
 
 
-def _compile_nothing(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
-    """`torch.cond` compiles its branches, and may be the first to import Dynamo."""
+def _compile_nothing(original: Any, args: Any, kwargs: Any) -> Any:
+    """`torch.cond` compiles its branches, and Dynamo would take the patches for torch's own."""
     model = args[0] if args else kwargs.get("model")
     return (lambda model: model) if model is None else model
+
+
+def _call_cond(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
+    """The op itself takes no nested operands, which Dynamo would have flattened."""
+
+    def flat(op: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+        branches = (functools.partial(branch, *operands) for branch in (true_fn, false_fn))
+        return original(op, pred, *branches, ())
+
+    return flat(*args, **kwargs)
 
 
 def _call_control_flow(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:

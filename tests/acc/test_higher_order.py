@@ -131,6 +131,16 @@ def test_a_branch_may_not_reach_outside_itself():
         )
 
 
+def test_nested_operands_and_results():
+    def model(x):
+        parts = ({"both": [x, x * 2]},)
+        first, second = (lambda d: {"y": d["both"][0].sin()}), (lambda d: {"y": -d["both"][1]})
+        return torch.cond(x.sum() > 0, first, second, parts)
+
+    for sample in (inputs()[0], inputs()[0].to("meta")):
+        assert_same(acc_tracer.trace(model, sample)(x := inputs()[1]), model(x))
+
+
 def test_inside_a_leaf_module():
     leaf = model_of(branches)
     traced = acc_tracer.trace(

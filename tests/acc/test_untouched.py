@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import signal
+import sys
 import threading
 import types
 import warnings
@@ -83,6 +84,24 @@ def test_a_table_is_restored_past_its_overrides_and_in_order():
     model = module_of(forward, table=Wrapping(a=1, b=2))
     acc_tracer.trace(model, torch.ones(2))
     assert list(model.table.items()) == [("a", [1]), ("b", [2])] and vars(model.table) == {}
+
+
+def test_a_module_that_the_model_imports_keeps_nothing_of_the_trace(tmp_path, monkeypatch):
+    source = (
+        "import torch\nCALL, TABLE = torch.nn.Module.__call__, torch.rand(2)\nN = TABLE.shape[0]"
+    )
+    (tmp_path / "imported_late.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def model(x):
+        import imported_late
+
+        return nn.functional.relu(x.view(len(x), -1)) + imported_late.TABLE
+
+    traced = acc_tracer.trace(model, torch.ones(3, 2))
+    assert_like_eager(traced, model, torch.randn(4, 2))
+    module = sys.modules.pop("imported_late")
+    assert module.CALL is nn.Module.__call__ and type(module.N) is int
 
 
 def settings():

@@ -6,8 +6,9 @@ So does a draw on another thread, which is neither the model's doing nor the tra
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +56,15 @@ class Generators:
         self._latest |= {g: g.get_state() for g in (torch.default_generator, *given)}
         if torch.initial_seed() != self._seed:
             self._model_drew, self._seed = True, torch.initial_seed()
+
+    @contextlib.contextmanager
+    def excused(self) -> Iterator[None]:
+        """What is drawn meanwhile is no part of the graph."""
+        self.before_draw()
+        try:
+            yield
+        finally:
+            self.after_draw()
 
     def _may_be_another_thread(self) -> bool:
         if (

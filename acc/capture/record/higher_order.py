@@ -62,7 +62,7 @@ def _cond(
 ) -> Any:
     branches = [functools.partial(function, *operands) for function in (true_fn, false_fn)]
     with recorder.paused():
-        taken = 0 if pred else 1
+        taken = 0 if recorder.on_meta or pred else 1
     blocks = []
     if isinstance(pred, Tensor):
         with contextlib.suppress(Exception):  # this sample may be one that a branch cannot take
@@ -90,11 +90,10 @@ def _while_loop(
             "the body of a while_loop returns other values than it takes",
             "return as many, with the same dtypes and ranks",
         )
-    with recorder.paused():
+    with recorder.paused(), recorder.generators.excused():
         carried = tracked.plain(list(initial))
-        while cond_fn(*carried, *additional):
+        while not recorder.on_meta and cond_fn(*carried, *additional):
             carried = tracked.plain(list(structure.leaves(body(*carried))))
-        recorder.generators.after_draw()
     return _call(recorder, WhileLoop, tuple(initial), blocks, carried)
 
 

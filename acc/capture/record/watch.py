@@ -93,6 +93,8 @@ class Watch(DispatchMode):
         return watched
 
     def _check_missed(self, func: Any, operands: list[Tensor], result: Any) -> None:
+        if func.namespace == "prim":  # a special tensor's layout or device
+            return
         tape = self.tape
         known = [t for t in operands if tape.origin_of(t) or tape.attributes.path_of(t)]
         if func.is_view and known and isinstance(result, Tensor):
