@@ -71,6 +71,7 @@ class _Session:
         self._call = (model, args, kwargs, options)
         self.snapshot = self._take_snapshot()
         self.written: list[Tensor] = []
+        self._filled: list[tuple[Tensor, Tensor]] = []  # by the first run, with what it left there
 
     def _take_snapshot(self) -> Snapshot:
         model, *_, options = self._call
@@ -90,6 +91,8 @@ class _Session:
             try:
                 with settings_preserved():
                     run = Run(model, args, kwargs, options, snapshot, backups)
+                if snapshot is self.snapshot:
+                    self._filled = [(t, t.detach().clone()) for t in settle.filled_by(run)]
             finally:
                 backups.restore()
                 drew = python_rng.restore()
@@ -149,9 +152,12 @@ class _Session:
         self, first: Run, changes: list[Change], carried: list[Change], *, keys_differ: bool = False
     ) -> settle.Comparison | None:
         """Of a run from the state that the first left. None if it computes or leaves another."""
-        left = self._take_snapshot()
+        left, unfilled = self._take_snapshot(), Backups()
         stored: tuple[list[fx.Node], ...] = ([], [])
         try:
+            for tensor, contents in self._filled:
+                unfilled.save(tensor)
+                tensor.data.copy_(contents)
             for change in changes if keys_differ else ():
                 first.template(change.new, stored[0])
             second = self.record(left, keys_differ=keys_differ)
@@ -169,6 +175,7 @@ class _Session:
             return None
         finally:
             left.restore()
+            unfilled.restore()
         comparison = settle.Comparison(first, second, buffers_change=bool(self.written))
         stores_alike = comparison.numbers(stored[0]) == comparison.numbers(stored[1])
         return comparison if steady and stores_alike and comparison.same_computation() else None

@@ -24,6 +24,7 @@ from acc.calls.control_flow import CONTROL_FLOW
 from acc.capture.run import Run
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
+from acc.torch_private import storage_of
 
 _MAY_KEEP_THEIR_INPUT = (acc_ops.to_dtype, acc_ops.contiguous, acc_ops.detach)
 
@@ -32,10 +33,13 @@ class Comparison:
     """Numbers the nodes of two runs, so that equal computations get equal numbers."""
 
     def __init__(self, first: Run, second: Run, *, buffers_change: bool) -> None:
-        self._first, self._second, self._buffers_change = first, second, buffers_change
+        self._first, self._second = first, second
+        is_filled = not second.recorder.outside_writes and filled_by(first)
+        self._fills = first.recorder.outside_writes if is_filled else set()
+        self._buffers_change = buffers_change and not is_filled
         self._table: dict[str, int] = {}
         self._numbers: dict[fx.Node, int] = {}
-        self._reused = [first.tape.node(origin) for origin in first.tape.read_later]
+        self._reused = [*map(first.tape.node, first.tape.read_later), *self._fills]
         self._keys = [
             (
                 [first.tape.node(n.origin) for n in kept if n.tape is first.tape],
@@ -124,7 +128,7 @@ class Comparison:
 
     def _behaviour(self, run: Run) -> Any:
         """The outputs and the effects, apart from writes that only build a constant."""
-        outside = run.recorder.outside_writes
+        outside = run.recorder.outside_writes - self._fills
         effects = [
             (self._numbers[node], node in outside)
             for node in run.tape.graph.nodes
@@ -137,6 +141,31 @@ class Comparison:
             )
         ]
         return effects, [self._numbers[node] for node in run.outputs]
+
+
+def filled_by(run: Run) -> list[Tensor]:
+    """The tensors that a run changes, if it only fills them before it reads them.
+
+    To fill them again on each call is then the same as to fill them once.
+    """
+    tape, writes = run.tape, run.recorder.outside_writes
+    viewed: dict[fx.Node, Tensor] = {}
+    filled, read = [], set()
+    for node in tape.graph.nodes if writes else ():
+        operands, source = node.all_input_nodes, node.kwargs.get("input")
+        if node.op == "get_attr" and metadata.is_tensor(node):
+            viewed[node] = tape.attributes.used[node.target]
+        elif node in facts.aliases and isinstance(source, fx.Node) and source in viewed:
+            viewed[node] = viewed[source]
+            operands = [operand for operand in operands if operand is not source]
+        if node.target not in (acc_ops.size, acc_ops.full_like):
+            read |= {id(storage_of(viewed[operand])) for operand in operands if operand in viewed}
+        if node in writes:
+            is_fill = node.target is acc_ops.copy_ and node in viewed
+            if not is_fill or node in tape.from_inputs or id(storage_of(viewed[node])) in read:
+                return []
+            filled.append(viewed[node])
+    return filled
 
 
 def same_values(a: Any, b: Any) -> bool:

@@ -112,6 +112,27 @@ class FromTheWeights(nn.Module):
         return x * self.unit[: x.shape[1]]
 
 
+class FilledInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.bias = nn.Buffer(torch.zeros(9)), nn.Buffer(torch.zeros(2))
+        self.ready = False
+
+    def forward(self, x):
+        if not self.ready:
+            self.table.copy_(torch.arange(9))
+            self.bias[:1].fill_(3)
+            self.ready = True
+        return x * self.table[: x.shape[1]] + self.bias.sum()
+
+
+class FilledForTheFirstSize(FilledInPlace):
+    def forward(self, x):
+        if not self.ready:
+            self.table[: x.shape[1]], self.ready = torch.linspace(0, 1, x.shape[1]), True
+        return x * self.table[: x.shape[1]]
+
+
 class KeyedByTheWrongSize(nn.Module):
     rows = None
 
@@ -129,12 +150,13 @@ class DiffersAfterTheFirstMiss(LastGrid):
         return x + self.anchors
 
 
-ANY_SIZE = [LastGrid, LastLength, ConvertedOnce, ConvertedAlways, FromTheWeights]
+ANY_SIZE = [LastGrid, LastLength, ConvertedOnce, ConvertedAlways, FromTheWeights, FilledInPlace]
 PINNED = [
     GridOfTheLastShape,
     Rebuilt,
     Extended,
     ByKey,
+    FilledForTheFirstSize,
     KeyedByTheWrongSize,
     DiffersAfterTheFirstMiss,
 ]
@@ -167,3 +189,21 @@ def test_any_other_cache_pins_the_sizes(cls):
     traced(torch.randn(2, 5))
     with pytest.raises(GuardError):
         traced(torch.randn(2, 4))
+
+
+@pytest.mark.parametrize("read", ["in the write", "before the write"])
+def test_a_write_that_could_not_be_repeated_is_guarded(read):
+    class Once(FilledInPlace):
+        def forward(self, x):
+            before = 0 if read == "in the write" else self.bias.min()
+            if not self.ready:
+                self.bias[:1] = self.bias[:1] + 1 if read == "in the write" else 3
+                self.ready = True
+            return x + before + self.bias
+
+    model = Once().eval()
+    traced = acc_tracer.trace(model, torch.ones(2))
+    assert not model.bias.any()
+    torch.testing.assert_close(traced(torch.ones(2)), Once()(torch.ones(2)))
+    with pytest.raises(GuardError):
+        traced(torch.ones(2))
