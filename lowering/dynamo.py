@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +25,7 @@ from lowering.runtime import making, verify
 from lowering.runtime.adaptive.forms import Call
 from lowering.runtime.adaptive.learned import Cause, Learned, Miss
 from lowering.runtime.adaptive.module_site import plain
-from lowering.runtime.adaptive.site import NotCaptured, Plan, Site
+from lowering.runtime.adaptive.site import Failure, Plan, Site
 from lowering.runtime.gradients import refuse_backward
 from lowering.runtime.notices import warn
 from lowering.runtime.refit import location
@@ -116,7 +116,7 @@ class _GraphSite(Site):
     def eager(self, subject: Any, call: Call) -> Any:
         return self._function(subject)(*call.args)
 
-    def build(self, subject: Any, call: Call, form: Hashable, plan: Plan) -> Learned:
+    def build(self, subject: Any, call: Call, plan: Plan) -> Learned | Failure:
         weights, numbers = [weight.detach() for weight in subject], plan.numbers
         model = numbers.function(self._function(weights))
         sample: verify.Call = list(numbers.arguments(call)), {}
@@ -129,15 +129,14 @@ class _GraphSite(Site):
                 if not self._settings.fallback:
                     raise
                 warn(f"a graph of torch.compile runs in PyTorch: {error}")
-                raise NotCaptured(error, is_certain=True) from None
-            sizes = plan.history.changing_sizes(traced.graph.convention, numbers).dims
+                return Failure(Miss.of(Cause.CALL, error), is_the_models=True)
+            sizes = plan.history.free_sizes(traced.graph.convention, numbers).dims
             sizes |= {(index + len(numbers.paths), dim) for index, dim in self._symbolic}
             dynamic = self._own.get("dynamic_shapes") or FreeSizes(sizes)
             variant = making.variant_of(traced.graph, chosen, self._settings, dynamic, _STORE)
-            numbers.loosen(variant.convention)
             if self._own.get("verify", True):
                 making.verify_variant(model, variant, sample, traced.written)
-        return Learned(variant, _WeightSets(variant, subject), form, numbers)
+        return Learned(variant, _WeightSets(variant, subject), plan.form, numbers)
 
 
 class _WeightSets:

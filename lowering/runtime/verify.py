@@ -76,8 +76,12 @@ class _Trial:
     written: list[Tensor]
     chance: float = 0.0  # the share of a tensor's values that may differ
 
+    def _undone(self) -> AbstractContextManager[None]:
+        is_random = any(map(draws, self.graph.graph.nodes))
+        return session.undone(self.model, self.written, draws=is_random)
+
     def outcome(self, form: Callable[..., Any]) -> Outcome:
-        with session.undone(self.model, self.written):
+        with self._undone():
             return agreement.outcome(form, *self.call)
 
     def problem(self, expected: Outcome, actual: Outcome) -> str | None:
@@ -89,7 +93,7 @@ class _Trial:
         for shake in (0.0, _SHAKE):
             if not left or (shake and any(each.share_wrong > _FEW for each in left)):
                 break
-            with session.undone(self.model, self.written):
+            with self._undone():
                 yardstick = in_another_precision(self.model, self.call, self.precision, shake)
             still = {each.where for each in findings(*compared, yardstick) if each.problem}
             left = [each for each in left if each.where in still]
@@ -212,12 +216,15 @@ def findings(
     return [f for f in found if not is_drawn(f.where)] + [f for f in shapes if is_drawn(f.where)]
 
 
+def draws(node: fx.Node) -> bool:
+    return bool(metadata.traits(node) & Trait.RANDOM) or node in facts.random
+
+
 def _drawn(graph: TracedModule) -> Callable[[str], bool] | None:
     """Which parts of an outcome a draw reaches. It fills memory in order, so layout matters."""
     random: set[fx.Node] = set()
     for node in graph.graph.nodes:
-        draws = metadata.traits(node) & Trait.RANDOM or node in facts.random
-        if draws or not random.isdisjoint(node.all_input_nodes):
+        if draws(node) or not random.isdisjoint(node.all_input_nodes):
             random.add(node)
     convention = graph.convention
     if not random or graph not in derived.shape_env:  # a mere trace draws as eager does

@@ -78,13 +78,13 @@ class Baggage:
         """What in this call is one novelty too many."""
         if (texts := tuple(call.texts)) not in self._texts:
             if texts and len(self._texts) >= MAX_TEXTS:
-                return "a string"
+                return "string"
             self._texts.add(texts)
         for cls in dict.fromkeys(map(type, call.objects)):
             objects = [value for value in call.objects if type(value) is cls]
             known = self._objects.setdefault(cls, objects)
             if not {*map(id, objects)} <= {*map(id, known)} and cls not in _COMPARABLE:
-                return f"a {cls.__name__}"
+                return cls.__name__
         return None
 
 
@@ -97,13 +97,13 @@ class History:
     _free: frozenset[tuple[int, int]] = frozenset()
     _widenings: int = 0
 
-    def changing_numbers(self, numbers: dict[structure.Path, Any]) -> FreeNumbers:
+    def free_numbers(self, numbers: dict[structure.Path, Any]) -> FreeNumbers:
         for path, value in numbers.items():
             self._values.setdefault(path, set()).add(repr(value))
         paths = [path for path in numbers if len(self._values[path]) >= VALUES_TO_FREE]
         return FreeNumbers.of({path: numbers[path] for path in paths[:MAX_FREE_NUMBERS]})
 
-    def changing_sizes(self, convention: Convention, numbers: FreeNumbers) -> FreeSizes:
+    def free_sizes(self, convention: Convention, numbers: FreeNumbers) -> FreeSizes:
         skipped = len(numbers.paths)
         shapes = [pattern.sample_shape for pattern in convention.tensor_patterns()[skipped:]]
         dims = {(at, dim): n for at, shape in enumerate(shapes) for dim, n in enumerate(shape)}

@@ -15,19 +15,21 @@ from acc import acc_ops
 from acc.calls.patterns import Found
 from acc.errors import AccError, GuardError, TraceError
 from acc.ir import facts, metadata
-from acc.ir.registry import Trait
 from acc.ir.source import Source
 from acc.torch_private import ambient
 from acc.traced import TracedModule
 from lowering.kit import door
 from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Program, Variant, WeightError
+from lowering.runtime.verify import draws
 from passes.core import derived
 
 MAX_PINNED_NUMBERS, MAX_VALUE_GUARDS, MAX_NODES = 16, 256, 50_000  # of one variant
 
 
 class Cause(enum.Enum):
+    """In the order in which a call meets them."""
+
     CALL = enum.auto()  # other arguments, sizes or settings: another variant may serve
     MODEL = enum.auto()  # the model has changed
     BRANCH = enum.auto()  # Python would go another way on a tensor's value
@@ -40,6 +42,12 @@ class Miss:
     cause: Cause
     why: str
     at: Source | str | None = None
+
+    @classmethod
+    def of(cls, cause: Cause, error: Exception) -> Miss:
+        if isinstance(error, AccError):
+            return cls(cause, error.what, error.at)
+        return cls(cause, f"{type(error).__name__}: {error}")
 
 
 NEEDS_GRADIENT = Miss(Cause.EAGER, "a gradient would be recorded")
@@ -57,6 +65,7 @@ class Learned:
     ) -> None:
         self.variant, self.binding, self.form, self.numbers = variant, binding, form, numbers
         self.calls = 0
+        numbers.loosen(variant.convention)
         graph = variant.code.built.optimized
         _require_repeatable(graph)
         self.value_guards = _value_guards(graph)
@@ -69,13 +78,13 @@ class Learned:
         try:
             inputs, found = self.variant.convention.enter(self.numbers.arguments(call), call.kwargs)
         except Exception as error:  # eager will say what is wrong, if anything is
-            return _miss(Cause.CALL, error)
+            return Miss.of(Cause.CALL, error)
         if miss := self._check_surroundings(found):
             return miss
         try:
             bound = self.binding.program(subject)
         except Exception as error:
-            return _miss(Cause.MODEL if isinstance(error, WeightError) else Cause.EAGER, error)
+            return Miss.of(Cause.MODEL if isinstance(error, WeightError) else Cause.EAGER, error)
         if isinstance(bound, Miss):
             return bound
         variant, program = bound
@@ -89,8 +98,8 @@ class Learned:
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
             if isinstance(error, GuardError):
-                return _miss(self.value_guards.get(str(error.at), Cause.CALL), error)
-            return _miss(Cause.EAGER, error)
+                return Miss.of(self.value_guards.get(str(error.at), Cause.CALL), error)
+            return Miss.of(Cause.EAGER, error)
 
     def _check_surroundings(self, found: Found) -> Miss | None:
         for tensor in found.tensors:
@@ -106,12 +115,6 @@ class Learned:
 
 def needs_gradient(values: Iterable[Any]) -> bool:
     return any(isinstance(value, Tensor) and value.requires_grad for value in values)
-
-
-def _miss(cause: Cause, error: Exception) -> Miss:
-    if isinstance(error, AccError):
-        return Miss(cause, error.what, error.at)
-    return Miss(cause, f"{type(error).__name__}: {error}")
 
 
 def require_reusable(graph: TracedModule) -> None:
@@ -146,7 +149,7 @@ def _value_guards(graph: TracedModule) -> dict[str, Cause]:
 
 
 def _generators_of(graph: TracedModule) -> list[torch.Generator]:
-    if not any(metadata.traits(n) & Trait.RANDOM or n in facts.random for n in graph.graph.nodes):
+    if not any(map(draws, graph.graph.nodes)):
         return []
     own = [value for value in graph.objects().values() if isinstance(value, torch.Generator)]
     return [torch.default_generator, *torch.cuda.default_generators, *own]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from acc.errors import TraceError
 from acc.ir import structure
 from lowering.artifact.recipe import Settings
 from lowering.kit import door
-from lowering.runtime import making
+from lowering.runtime import making, verify
 from lowering.runtime.adaptive import effects
 from lowering.runtime.adaptive.forms import Call
 from lowering.runtime.adaptive.learned import (
@@ -28,7 +28,7 @@ from lowering.runtime.adaptive.learned import (
     needs_gradient,
     require_reusable,
 )
-from lowering.runtime.adaptive.site import NotCaptured, Plan, Site
+from lowering.runtime.adaptive.site import Failure, Plan, Site
 from lowering.runtime.following import Follower
 from lowering.runtime.notices import warn
 from lowering.runtime.reads import Findings, Reads
@@ -147,9 +147,8 @@ class ModuleSite(Site):
                 return Miss(Cause.EAGER, f"an argument is {what}")
         return None
 
-    def build(self, subject: Any, call: Call, form: Hashable, plan: Plan) -> Learned:
-        settings, numbers = self.optimization.settings, plan.numbers
-        function, reads = numbers.function(subject), Reads(subject)
+    def build(self, subject: Any, call: Call, plan: Plan) -> Learned | Failure:
+        function, reads = plan.numbers.function(subject), Reads(subject)
 
         @contextlib.contextmanager
         def observer() -> Iterator[None]:
@@ -158,36 +157,38 @@ class ModuleSite(Site):
 
         with plain():
             try:
-                sample = list(numbers.arguments(call)), call.kwargs
+                sample = list(plan.numbers.arguments(call)), call.kwargs
                 traced = making.trace(function, *sample, Options(observer=observer))
             except Exception as error:
                 reads.settle(written=False)
-                is_certain = isinstance(error, TraceError)
-                raise NotCaptured(error, is_certain=is_certain, may_retry=reads.differ) from None
-            graph = traced.graph
-            making.settle(reads, graph, written=True)
+                miss = Miss.of(Cause.CALL, error)
+                return Failure(miss, isinstance(error, TraceError), reads.differ)
             try:
-                require_reusable(graph)
-                backend = making.backend_for(subject, sample, settings)
-                sizes = plan.history.changing_sizes(graph.convention, numbers)
-                variant = making.variant_of(
-                    graph, backend, settings, sizes, self.optimization.store
-                )
-                numbers.loosen(variant.convention)
-                binding = self.optimization.bind(Follower(variant, reads))
-                learned = Learned(variant, binding, form, numbers)
-                making.verify_variant(function, variant, sample, traced.written)
-            except TraceError as error:
-                raise NotCaptured(error, is_certain=True, may_retry=reads.differ) from None
+                making.settle(reads, traced.graph, written=True)
+                return self._learn(function, sample, traced, reads, plan)
             except Exception as error:
-                failure = NotCaptured(error, is_certain=False, may_retry=reads.differ)
-                self.optimization.warn_once(
-                    "build",
-                    f"{self.name} could not be built, so it runs in PyTorch: {failure.miss.why}. "
-                    "lowering.stats(model) has each such module",
-                )
-                raise failure from None
-        self.optimization.drop_stale_weights()
+                miss, is_the_models = Miss.of(Cause.CALL, error), isinstance(error, TraceError)
+        if not is_the_models:
+            self.optimization.warn_once(
+                "build",
+                f"{self.name} could not be built, so it runs in PyTorch: {miss.why}. "
+                "lowering.stats(model) has each such module",
+            )
+        return Failure(miss, is_the_models, reads.differ)
+
+    def _learn(
+        self, function: Any, sample: verify.Call, traced: making.Traced, reads: Reads, plan: Plan
+    ) -> Learned:
+        optimization, graph = self.optimization, traced.graph
+        settings = optimization.settings
+        require_reusable(graph)
+        backend = making.backend_for(function, sample, settings)
+        sizes = plan.history.free_sizes(graph.convention, plan.numbers)
+        variant = making.variant_of(graph, backend, settings, sizes, optimization.store)
+        binding = optimization.bind(Follower(variant, reads))
+        learned = Learned(variant, binding, plan.form, plan.numbers)
+        making.verify_variant(function, variant, sample, traced.written)
+        optimization.drop_stale_weights()
         return learned
 
 

@@ -147,9 +147,10 @@ def test_children_take_over_from_a_module_that_cannot_be_captured():
         (lambda self, x, y: self.a(x) + sum(y[i] for i in range(len(y))), torch.ones, 9),
         (lambda self, x, text: self.a(x) * len(text), lambda n: "a" * n, 6),
         (lambda self, x, thing: self.a(x), lambda n: object(), 1),
+        (lambda self, x, y: self.a(x) + sum(map(float, y)), lambda n: torch.rand(20), 0),
         (lambda self, x, items: self.a(x) * len(items), lambda n: [None] * n, 16),
     ],
-    ids=["values", "sizes", "texts", "objects", "forms"],
+    ids=["values", "sizes", "texts", "objects", "many_values", "forms"],
 )
 def test_builds_are_bounded(forward, argument, most):
     eager, model = twins(forward)
@@ -173,14 +174,15 @@ def test_eagers_own_exceptions_are_raised():
     eager, model = twins(forward)
     x, rows = torch.randn(3, 4), torch.tensor([0, 2])
     bad = [(x + 200, rows), (x, rows + 1), (torch.ones(3, 5), rows), (x,), (x.double(), rows)]
-    for call in [*bad, *bad]:
+    for call in bad * 10:
         with pytest.raises(Exception) as expected:
             eager(*call)
         with pytest.raises(expected.type) as caught:
             model(*call)
         assert str(caught.value) == str(expected.value)
         assert_close(model(x, rows), eager(x, rows))
-    assert counts(model)[""][:2] == (1, 10)
+    model(torch.randn(5, 4), rows)
+    assert counts(model)[""][:2] == (2, 51)
 
 
 def test_a_failed_verification_is_one_warning_and_eagers_result():
