@@ -179,7 +179,23 @@ def _by_structure(size: Size, known: Mapping[Size, Bounds]) -> Bounds:
     name, operands = _operation(size)
     parts = (_by_structure(operand, known) for operand in operands)
     found = functools.reduce(functools.partial(_on_intervals, name), parts)
+    if size.is_Add and (split := _less_remainders(size)):
+        found = _within(found, _on_intervals("add", _by_structure(split[0], known), split[1]))
     return _within(found, known.get(size, found))
+
+
+@functools.lru_cache(4096)
+def _less_remainders(size: Size) -> tuple[Size, Bounds] | None:
+    """A sum as another plus a little: `7 * (n // 7)` is `n`, plus something from -6 to 0."""
+    for term in size.args:
+        factor, quotient = term.as_coeff_Mul()
+        if isinstance(quotient, FloorDiv) and (divisor := quotient.args[1]).is_Integer:
+            if divisor > 0 and factor % divisor == 0:
+                times = int(factor // divisor)
+                slack = -times * (int(divisor) - 1)
+                rest = _expanded(size - term + times * quotient.args[0])
+                return rest, (min(slack, 0), max(slack, 0))
+    return None
 
 
 def _within(a: Bounds, b: Bounds) -> Bounds:

@@ -1,6 +1,8 @@
 """Shapes, FLOPs and gradual types of whole graphs."""
 
 import functools
+import itertools
+import random
 
 import pytest
 import sympy
@@ -11,7 +13,8 @@ from acc import acc_tracer
 from acc.errors import ShapeError
 from passes import shape_prop_pass
 from passes.gradual import Dyn, GraphTypeChecker, RewritingTracer, TensorType, infer_symbolic_types
-from passes.shapes import ShapeEnv, evaluate, infer_shapes, shape_of
+from passes.shapes import ShapeEnv, evaluate, infer_shapes, shape_of, sizes
+from passes.shapes.env import Condition
 from passes.shapes.rules.indexing import slice_bounds
 
 
@@ -120,3 +123,35 @@ def test_sizes_do_not_grow_along_a_chain_of_slices(step):
     )
     infer_shapes(traced, True)
     assert len(str(shape_of(result_of(traced)))) < 40
+
+
+def test_what_is_decided_holds_wherever_the_conditions_do():
+    chance, ops = random.Random(0), ("eq", "ne", "lt", "le", "gt", "ge")
+
+    def drawn(env, symbols, depth):
+        if not depth:
+            return chance.choice([*symbols, *symbols, chance.randint(-4, 6)])
+        a, b, k = (
+            drawn(env, symbols, depth - 1),
+            drawn(env, symbols, depth - 1),
+            chance.randint(2, 4),
+        )
+        forms = (a + b, a - b, a * b, k * a, env.floor_div(a, k), a - k * env.floor_div(a, k))
+        return sizes.simplest(chance.choice([*forms, env.minimum(a, b), env.maximum(a, b)]))
+
+    decided = 0
+    for _ in range(100):
+        env = ShapeEnv()
+        symbols = [env.symbol(name, 3, low=chance.randint(0, 2)) for name in "ab"]
+        learned = drawn(env, symbols, 2)
+        for _ in range(2):
+            env.assume(chance.choice(ops), learned, chance.randint(-2, 6))
+        points = itertools.product(*(range(env.ranges[s][0], 8) for s in symbols))
+        calls = [dict(zip(symbols, point, strict=True)) for point in points]
+        calls = [call for call in calls if all(c.holds(call) for c in env.conditions)]
+        for size in (drawn(env, symbols, 2), -2 * learned + 1, learned + drawn(env, symbols, 1)):
+            claim = Condition(chance.choice(ops), sizes.simplest(size), chance.randint(-3, 5))
+            if (outcome := env.decide(claim.op, claim.left, claim.right)) is not None:
+                decided += 1
+                assert all(claim.holds(call) == outcome for call in calls), (claim, env.conditions)
+    assert decided > 50

@@ -41,8 +41,8 @@ def _slid(env: ShapeEnv, sides: Shape, window: list[Shape], *, ceil: bool = Fals
     counts = []
     for size, (k, s, p, d) in zip(sides, window, strict=True):
         room = size + 2 * p - d * (k - 1) - 1
-        env.require("ge", room, 1 - s if ceil else 0, f"a window of {k} does not fit in {size}")
         count = (env.ceil_div if ceil else env.floor_div)(room, s) + 1
+        env.require("gt", count, 0, f"a window of {k} does not fit in {size}")
         if ceil:  # the last window must start before the padding does
             count = env.minimum(count, env.ceil_div(size + p, s))
         counts.append(count)
