@@ -21,21 +21,21 @@ from lowering.kit.backend import Backend, Builder, Program
 from lowering.kit.interpreter import interpret
 from lowering.kit.weights import Weights
 from passes.core import analysis, derived
-from passes.core.builder import env_of
 from passes.shapes import sizes
-from passes.shapes.env import Condition
+from passes.shapes.env import Condition, ShapeEnv
 from passes.shapes.inference import symbolic
 
+Unguarded = dict[Condition, set[Any]]  # each with its symbols
 _REMEMBERED_SIZES = 256
 
 
 class Handover:
     """`load` gives a function of the values of `operands` that returns the partition's outputs."""
 
-    def __init__(self, builder: Builder, backend: Backend) -> None:
+    def __init__(self, builder: Builder, backend: Backend, unguarded: Unguarded) -> None:
         self._builder = builder
         self._partition = partition = builder.partition
-        self._conditions = _unguarded_conditions(builder)
+        self._conditions = [c for c, used in unguarded.items() if used <= partition.symbols.keys()]
         self._tensors = [
             (index, metadata.of_tensor(node), analysis.device_of(node))
             for index, node in enumerate(partition.inputs)
@@ -95,11 +95,11 @@ class Handover:
         return not misfits
 
 
-def _unguarded_conditions(builder: Builder) -> list[Condition]:
-    env = env_of(builder.partition.nodes[0].graph.owning_module)
-    unguarded = (c for c in env.conditions if c not in env.guarded)
-    normalized = (Condition(c.op, sizes.difference(c.left, c.right), 0) for c in unguarded)
-    return [c for c in normalized if c.symbols <= builder.partition.symbols.keys()]
+def unguarded_conditions(env: ShapeEnv) -> Unguarded:
+    """To be asked once every converter has run."""
+    stated = (c for c in env.conditions if c not in env.guarded)
+    gaps = (Condition(c.op, sizes.difference(c.left, c.right), 0) for c in stated)
+    return {condition: condition.symbols for condition in gaps}
 
 
 def _is_plain(tensor: Tensor, device: torch.device) -> bool:

@@ -120,7 +120,7 @@ def _dependencies(graph: fx.Graph, places: dict[fx.Node, Place]) -> dict[fx.Node
     for node in graph.nodes:
         before = dependencies[node] = set(node.all_input_nodes)
         if origins and places[node] is Place.BACKEND:
-            before.update(origins[s][0] for s in _symbols_of([node]) & origins.keys())
+            before.update(origins[s][0] for s in _symbols_of([node]) if s in origins)
         if metadata.traits(node) & Trait.RAISES:
             before.update(last_effect, guards[-1:])
             guards.append(node)
@@ -152,7 +152,7 @@ def _is_harmless(node: fx.Node, place: Place) -> bool:
 
 def _is_open(node: fx.Node) -> bool:
     env = env_of(node.graph.owning_module)
-    return bool(env.data_dependent) and not env.data_dependent.isdisjoint(_symbols_of([node]))
+    return bool(env.data_dependent) and env.depends_on_data(*_symbols_of([node]))
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -207,8 +207,9 @@ def _partition(
     outputs = [node for node in nodes if not (node.users and inside.issuperset(node.users))]
     if backend.sizes == "any":
         return Partition(nodes, inputs, outputs, {})
+    readable = _bindings(inputs)
     for symbol in _symbols_used(module, nodes):
-        if _binding(symbol, inputs) is None:
+        if symbol not in readable:
             added = _carrier(module, symbol, nodes[0])
             plan.steps += added
             plan.places |= dict.fromkeys(added, Place.RUNTIME)
@@ -232,21 +233,22 @@ def bind_symbols(
     module: fx.GraphModule, nodes: list[fx.Node], inputs: list[fx.Node]
 ) -> dict[Any, Binding]:
     """Where among the inputs' sizes each symbol of these nodes is."""
-    found = {symbol: _binding(symbol, inputs) for symbol in _symbols_used(module, nodes)}
-    return {symbol: binding for symbol, binding in found.items() if binding}
+    readable = _bindings(inputs)
+    return {symbol: readable[symbol] for symbol in _symbols_used(module, nodes)}
 
 
 def _symbols_used(module: fx.GraphModule, nodes: list[fx.Node]) -> list[Any]:
     known = env_of(module).ranges
-    used = _symbols_of(nodes) if known else set()
-    return [symbol for symbol in known if symbol in used]
+    return sorted(filter(known.__contains__, _symbols_of(nodes)), key=str) if known else []
 
 
-def _binding(symbol: Any, inputs: list[fx.Node]) -> Binding | None:
+def _bindings(inputs: list[fx.Node]) -> dict[Any, Binding]:
+    """The plainest way to read each symbol that can be read from these tensors' sizes."""
     found = []
     for index, node in enumerate(inputs):
         for dim, size in enumerate(getattr(symbolic(node), "shape", ())):
             if not sizes.is_static(size):
                 scale, core, offset = sizes.in_parts(size)
-                found += [Binding(index, dim, scale, offset)] * (core == symbol and scale > 0)
-    return min(found, key=lambda at: (at.scale, abs(at.offset)), default=None)
+                found += [(core, Binding(index, dim, scale, offset))] * (scale > 0)
+    found.sort(key=lambda pair: (pair[1].scale, abs(pair[1].offset)))
+    return dict(reversed(found))

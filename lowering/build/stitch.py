@@ -10,7 +10,7 @@ from torch import fx
 
 from acc.errors import AccError, BuildError
 from acc.ir import facts, metadata
-from lowering.build.handover import Handover
+from lowering.build.handover import Handover, unguarded_conditions
 from lowering.build.partition import Place, Plan
 from lowering.kit.backend import Backend, Builder, Partition
 from lowering.kit.weights import Weight, Weights
@@ -62,10 +62,11 @@ class Stitched:
         self._copies: dict[fx.Node, fx.Node] = {}
         self._objects: list[Any] = []  # handovers, weights and the nodes of other attributes
         self._loaded = self._graph.placeholder("loaded")
-        builders = iter(self.builders)
+        unguarded = unguarded_conditions(env_of(module))
+        handovers = (Handover(builder, backend, unguarded) for builder in self.builders)
         for step in plan.steps:
             if isinstance(step, Partition):
-                self._add_partition(step, next(builders))
+                self._add_partition(step, next(handovers))
             elif step.op in ("call_module", "get_attr") and plan.places[step] is not Place.LOAD:
                 self._add_attribute(step)
             elif plan.places[step] is not Place.LOAD:
@@ -91,8 +92,7 @@ class Stitched:
             held = self._graph.call_method("__call__", (held, *args), kwargs)
         self._copies[node] = held
 
-    def _add_partition(self, partition: Partition, builder: Builder) -> None:
-        handover = Handover(builder, self.backend)
+    def _add_partition(self, partition: Partition, handover: Handover) -> None:
         operands = [self._copy_of(node) for node in handover.operands]
         results = self._graph.call_method("__call__", (self._refer_to(handover), *operands))
         for index, node in enumerate(partition.outputs):

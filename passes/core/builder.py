@@ -62,7 +62,7 @@ class NodeBuilder:
             if isinstance(value, int):
                 return value
             if value in env_of(self.module).data_dependent:
-                return read_size(*_first_with(self.module.graph, value))
+                return read_size(*_first_with(self.module, value))
             index, dim, scale, offset = env_of(self.module).definitions[value]
             whole = read_size(self._input(index), dim)
             return (
@@ -94,19 +94,24 @@ def read_size(node: Any, dim: int | None) -> Any:
 
 def can_read(before: fx.Node, *values: Size) -> bool:
     """Whether these sizes can be computed before a node runs."""
-    unknown = sizes.symbols_in(*values) & env_of(before.graph.owning_module).data_dependent
-    holders = (_first_with(before.graph, symbol)[0] for symbol in unknown)
+    module = before.graph.owning_module
+    unknown = sizes.symbols_in(*values) & env_of(module).data_dependent
+    holders = (_first_with(module, symbol)[0] for symbol in unknown)
     return all(holder is not None and holder < before for holder in holders)
 
 
-def _first_with(graph: fx.Graph, symbol: Any) -> tuple[Any, int | None]:
-    for node in graph.nodes:
+def _first_with(module: Any, symbol: Any) -> tuple[Any, int | None]:
+    """The first node that is this number, or has it as a size, and then the dim."""
+    node, dim = derived.holders.get(module, {}).get(symbol, (None, None))
+    if node is not None and node.prev.next is node:  # it has not been erased
+        return node, dim
+    holders = derived.holders[module] = {}
+    for node in module.graph.nodes:
         value = derived.symbolic.get(node)
-        if isinstance(value, Shaped) and symbol in value.shape:
-            return node, value.shape.index(symbol)
-        if isinstance(value, sympy.Symbol) and value == symbol:
-            return node, None
-    return None, None
+        for dim, size in enumerate(value.shape) if isinstance(value, Shaped) else [(None, value)]:
+            if isinstance(size, sympy.Symbol):
+                holders.setdefault(size, (node, dim))
+    return holders.get(symbol, (None, None))
 
 
 @contextlib.contextmanager

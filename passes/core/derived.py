@@ -43,5 +43,7 @@ info: Fact[NodeInfo] = Fact("info", "passes.shape_prop")
 
 # Of a module: its symbols, and the conditions that its shapes rest on.
 shape_env: Fact[ShapeEnv] = Fact("shape_env", _SPECIALIZE)
+# Of a module: for each symbol, the first node and dim that had it when that was last looked up.
+holders = Fact[dict[Any, tuple[Any, int | None]]]("holders", "passes.core.builder")
 # Of a module: the lines of the checks on tensor values that were dropped.
 removed_checks = Fact[tuple[Source, ...]]("removed_checks", "passes.optimize.cleanup")

@@ -33,6 +33,7 @@ class Verifier:
 
     def check(self, module: fx.GraphModule) -> None:
         env = derived.shape_env.get(module)
+        env = env and env.scratch()
         defined: set[fx.Node] = set()
         for node in module.graph.nodes:
             if not defined.issuperset(operands := node.all_input_nodes):
@@ -71,7 +72,7 @@ def _check_shape(node: fx.Node, env: ShapeEnv) -> None:
     if env.depends_on_data(*(size for t in (*before, *operands) for size in t.shape)):
         return
     try:
-        after = analysis.tensors_of(result_of(node, env.scratch()))
+        after = analysis.tensors_of(result_of(node, env))
     except ShapeError as error:
         raise BrokenGraphError(node, error.what) from None
     for old, new in zip(before, after, strict=False):
