@@ -1,5 +1,6 @@
 """The memory that a native call is given: inputs of any layout, outputs, and the pool of arenas."""
 
+import mmap
 import threading
 import time
 import weakref
@@ -117,6 +118,36 @@ def test_a_large_expanded_input_is_read_where_it_lies():
 def test_an_expanded_input_may_be_larger_than_memory():
     fast = lower(lambda x: x[:2].sum(), torch.ones(9, 8), dynamic_shapes=[{0: Dim("n", min=2)}])
     assert fast(torch.ones(8).expand(2**50, 8)) == 16
+
+
+def test_offsets_past_32_bits():
+    try:  # only a few of its pages are ever touched
+        pages = mmap.mmap(-1, 3 * (2**30 + 64) * 4, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        pytest.skip("needs 12 GB of addresses")
+    layers = nn.Linear(32, 3), nn.Conv1d(32, 3, 3), nn.ConvTranspose1d(32, 3, 2)
+    layers += (nn.Conv1d(32, 32, 3, groups=32), nn.GRU(32, 3))
+
+    def model(x, at):
+        ends = x[:, -32:]
+        results = [
+            ends.sum(0),
+            x[at, -1],
+            ends @ ends.T,
+            layers[0](ends),
+            layers[-1](ends[:, None]),
+        ]
+        results += [layer(ends.T[None]) for layer in layers[1:-1]]
+        attended = nn.functional.scaled_dot_product_attention(*[ends[None, None]] * 3)
+        return *results, attended, nn.functional.embedding_bag(at[None], ends)
+
+    x, at = torch.frombuffer(pages, dtype=torch.float32).view(3, -1), torch.tensor([2, 0])
+    x[:, -32:] = torch.randn(3, 32)
+    dims = [{1: Dim("n", min=32)}, None]
+    fast = lower(model, [torch.ones(3, 40), at], dynamic_shapes=dims, fallback=False)
+    with torch.no_grad():
+        expected = model(x[:, -32:].contiguous(), at)
+    torch.testing.assert_close(fast(x, at), expected)
 
 
 def test_a_transposed_convolution_needs_no_more_arena_than_its_tensors():

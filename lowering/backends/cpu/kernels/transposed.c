@@ -2,8 +2,7 @@
 // that is added to the output while it is in cache.
 //
 // A thread owns a block of the output: a band of pixels, by some channels. A tap keeps pixels in
-// order, so the inputs that it lands in a band are one range. Every sum is in the order of the
-// taps.
+// order, so the inputs that it lands in a band are one range. Sums are in the order of the taps.
 #include "gemm.h"
 
 #define BLOCK_ROWS 96    // whose products take half of the first-level cache

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import os
 import struct
 from collections.abc import Callable, Sequence
@@ -98,20 +99,11 @@ class NativeProgram:
         return (_thread_count(), *[read(inputs) for read in self._readers])
 
     def _call_on_any_layout(self, key: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
-        expanded = [x for x in inputs if 0 in x.stride()]
-        if sum(x.nbytes for x in expanded) < _WORTH_A_BUILD:
+        if sum(_repeated_bytes(x) for x in inputs if 0 in x.stride()) < _WORTH_A_BUILD:
             return self._run_on_copies(self.plan(key), inputs)
+        repeats = tuple(map(_repeating_dims, inputs))
         with real_ops():
-            cores = [_unexpanded(x) for x in inputs]
-            repeats = tuple(
-                tuple(dim for dim in range(x.ndim) if x.shape[dim] != core.shape[dim])
-                for x, core in zip(inputs, cores, strict=True)
-            )
-            is_worth = (
-                sum(x.nbytes for x in inputs) - sum(x.nbytes for x in cores) >= _WORTH_A_BUILD
-            )
-            if not is_worth:
-                return self._run_on_copies(self.plan(key), inputs)
+            cores = [x[tuple(slice(None if step else 1) for step in x.stride())] for x in inputs]
             if (program := self._rebuilt.get(repeats)) is None:
                 program = NativeProgram(self._rebuild(repeats), self.weights, self._rebuild)
                 self._rebuilt[repeats] = program
@@ -132,5 +124,10 @@ def _laid_out(tensor: Tensor, dense: Dense) -> Tensor:
         return real_empty(*dense).copy_(tensor)
 
 
-def _unexpanded(tensor: Tensor) -> Tensor:
-    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+def _repeating_dims(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(d for d, step in enumerate(tensor.stride()) if step == 0 and tensor.shape[d] > 1)
+
+
+def _repeated_bytes(tensor: Tensor) -> int:
+    copies = math.prod(tensor.shape[dim] for dim in _repeating_dims(tensor))
+    return tensor.nbytes - tensor.nbytes // copies
