@@ -166,7 +166,7 @@ def _mapped_globals(functions: Iterable[FunctionType]) -> list[tuple[dict[str, A
         (id(function.__globals__), name): (function.__globals__, name)
         for function in (functions if extensions.MAPPINGS else ())
         for name in names_in(function.__code__)
-        if isinstance(value := function.__globals__.get(name), FunctionType)
+        if type(value := function.__globals__.get(name)) is FunctionType
         and ("call_function", value) in extensions.MAPPINGS
     }
     return list(found.values())

@@ -181,7 +181,7 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Tensor
     holders: tuple[Any, ...] = (module._parameters, module._buffers, vars(module))
     for holder in holders:
         for name, value in list(holder.items()):
-            if isinstance(value, Tensor):
+            if issubclass(type(value), Tensor):  # `isinstance` would run a `__class__` property
                 yield holder, name, value
 
 

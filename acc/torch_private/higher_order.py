@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 HigherOrderOperator = torch._ops.HigherOrderOperator
+# Others may write to their operands, as a user's Triton kernel does, with no schema that says so.
+PURE = frozenset("map_impl scan associative_scan flex_attention out_dtype switch".split())
 
 
 def call_inside(op: Any, args: Any) -> Callable[[], Any] | None:

@@ -158,6 +158,15 @@ def test_a_checkpoint_leaves_nothing_in_the_graph(reentrant):
         assert op_names(traced) == ["linear", "relu"]
 
 
+def test_a_higher_order_op_that_may_have_effects_is_refused():
+    class Launch(torch._ops.HigherOrderOperator):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    with pytest.raises(TraceError, match="launch is a higher-order op"):
+        acc_tracer.trace(lambda x, op=Launch("launch"): op(x), torch.ones(2))  # noqa: B008
+
+
 class Doubling(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
     backward = staticmethod(lambda ctx, grad: grad * 2)

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import os
 import signal
 import sys
@@ -63,8 +62,8 @@ def tattling(base, ran):
 def test_an_object_that_the_model_only_holds_is_not_run(base, contents):
     ran = []
     held = tattling(base, ran)(*contents)
-    model = module_of(lambda self, x: x.relu())
-    vars(model)["held"] = [held]
+    model = module_of(lambda self, x: held if x is None else x.relu())
+    vars(model).update(held=held, within=[held])
     ran.clear()
     acc_tracer.trace(model, torch.ones(2))
     structure.tensors_in(structure.map_leaves(held, lambda leaf: leaf))
@@ -289,6 +288,6 @@ def test_a_stand_in_for_forward_is_ignored(bound):
 
 def test_a_bound_method_is_traced_as_its_module_is():
     inner = module_of(lambda self, x: x.view(len(x), -1))
-    model = functools.partial(nn.Sequential.forward, outer := nn.Sequential(inner).eval())
-    traced = acc_tracer.trace(outer.forward, torch.ones(2, 3, 4))
+    model = nn.Sequential(inner).eval()
+    traced = acc_tracer.trace(model.forward, torch.ones(2, 3, 4))
     assert_like_eager(traced, model, torch.randn(5, 3, 4))

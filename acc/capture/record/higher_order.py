@@ -1,8 +1,8 @@
 """Recording torch's higher-order ops, which take functions.
 
 The functions of `cond` and `while_loop` are recorded like any other code, each into a graph of
-its own. What they used from outside, be it a weight or an activation that
-they close over, becomes an operand of the one node that is left.
+its own. What they use from outside, be it a weight or an activation that they close over, becomes
+an operand of the one node that is left.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from acc.capture.record.place import Deferred
 from acc.capture.record.templates import template_of
 from acc.ir import codec, facts, metadata, structure
 from acc.ir.registry import Trait
-from acc.torch_private.higher_order import call_inside
+from acc.torch_private.higher_order import PURE, call_inside
 
 _Function = Callable[..., Any]
 
@@ -38,9 +38,14 @@ def record(recorder: Recorder, op: Any, args: Any, kwargs: Any) -> Any:
     if (call := call_inside(op, args)) is not None:
         with recorder.resumed():
             return call()
+    if op.name() not in PURE:
+        raise recorder.tape.refuse(
+            f"{op.name()} is a higher-order op whose effects cannot be recorded",
+            "put the module that makes this call in leaf_module_list",
+        )
 
     def unwatched(*args: Any, **kwargs: Any) -> Any:
-        with recorder.watch.lifted():  # such ops are pure, and take no mode that they do not know
+        with recorder.watch.lifted():  # it takes no mode that it does not know
             return op(*args, **kwargs)
 
     return record_opaque(recorder, "call_function", Call(op, op.name()), unwatched, args, kwargs)
