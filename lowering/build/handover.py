@@ -59,9 +59,8 @@ class Handover:
             inputs = values[:count]
             if self._are_plain(inputs) and fits(*[x.shape for x in inputs], *values[count:]):
                 return program(*inputs)
-            return interpret(
-                self._partition, dict(zip(self.operands, values, strict=True)), weights
-            )
+            given = dict(zip(self.operands, values, strict=True))
+            return interpret(self._partition, given, weights)
 
         return run
 
@@ -83,6 +82,8 @@ class Handover:
             return False
         values = {s: at.value(given[at.index]) for s, at in self._partition.symbols.items()}
         try:
+            if any(value < 0 for value in values.values()):
+                return False
             if not all(condition.holds(values) for condition in self._conditions):
                 return False
             pairs = zip(self.operands, given, strict=True)

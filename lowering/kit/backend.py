@@ -92,13 +92,18 @@ class Builder(abc.ABC):
 
         `op` is eq, ne, lt, le, gt or ge. From here on, `env.decide` knows that it holds.
         """
-        env = env_of(self.node.graph.owning_module)
+        env, condition = env_of(self.node.graph.owning_module), Condition(op, left, right)
         if not env.decide(op, left, right):
-            env.choose(Condition(op, left, right))
+            if unbound := condition.symbols - self.partition.symbols.keys():
+                raise ValueError(f"{condition} cannot be checked: the partition has no {unbound}")
+            env.choose(condition)
 
     def assume(self, op: str, left: Size, right: Size) -> bool:
         """Whether `left op right` on the sample. Other calls are expected to go the same way."""
-        return env_of(self.node.graph.owning_module).assume(op, left, right)
+        condition = Condition(op, left, right)
+        outcome = condition.holds(env_of(self.node.graph.owning_module).samples)
+        self.expect((condition if outcome else condition.negated()).op, left, right)
+        return outcome
 
     @abc.abstractmethod
     def input(self, node: fx.Node) -> Any:
