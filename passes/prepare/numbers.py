@@ -75,6 +75,8 @@ def number_operand(root: fx.Node, **arguments: Any) -> Any:
     if dtype in _HALF and root.target in _ARITHMETIC:
         dtype = torch.float32  # torch does not round the number first
     require(dtype in _WIDE, "torch does not round the number to that dtype")
+    is_power = root.target is ops.pow and not dtype.is_floating_point
+    require(not is_power, "torch refuses a negative power of an integer only if it is a number")
     if root.target is ops.masked_fill:  # whose value, if it is a tensor, is read as a number
         value = _as_tensor(arguments["value"], dtype, root)
         return ops.where(condition=arguments["mask"], input=value, other=arguments["input"])

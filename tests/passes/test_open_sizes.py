@@ -173,6 +173,7 @@ def test_a_number_read_from_an_input_cuts_nothing(backend, model, numbers, in_py
         lambda x, n: x.narrow(0, n, 1) * 2,
         lambda x, n: torch.ones(n, 4) + x,
         lambda x, n: x.long() * 2 ** (n - 1),
+        lambda x, n: x.long() ** n,
     ],
 )
 def test_a_number_of_any_sign_gives_eagers_result_or_an_error(model):
