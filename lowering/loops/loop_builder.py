@@ -93,18 +93,12 @@ class LoopBuilder(Builder):
         """The product of [batch..., m, k] and [batch..., k, n] floats, with equal batch dims."""
 
     def sample(self, size: Size) -> int:
-        value = self.env.sample(size)
-        assert value is not None
-        return value
+        return _estimate(size, self.env.samples)
 
     def typical(self, size: Size) -> int:
         """The size on a call that is not small. A sample of 1 hides what is reused, and which
         stride is the longer."""
-        try:
-            value = sizes.evaluate(size, self._typical_values)
-        except ZeroDivisionError:  # the model need not take those values
-            value = 0
-        sampled = self.sample(size)
+        sampled, value = self.sample(size), _estimate(size, self._typical_values)
         return sampled if value * sampled < 0 else max(sampled, value, key=abs)
 
     def expect_elements(self, *extents: Size) -> None:
@@ -179,6 +173,13 @@ class LoopBuilder(Builder):
         self.compile(
             Schedule(self._given, list(zip(arrays, destinations, strict=True)), self.typical)
         )
+
+
+def _estimate(size: Size, values: Mapping[Any, int]) -> int:
+    try:
+        return sizes.evaluate(size, values)
+    except ZeroDivisionError:  # the program is not built for these values, even the sample's
+        return 0
 
 
 def are_weights(*arrays: Array | None) -> bool:

@@ -20,6 +20,7 @@ AT_ANY_LENGTH = {
     "nothing divided by zero": lambda x: x[1:].long() // (x.shape[0] - 1),
     "variance of nothing": lambda x: x[1:].var(0, correction=0),
     "pooled to nothing": lambda x: F.adaptive_avg_pool1d(x.T, x.shape[0] - 1),
+    "pooled to nothing on the sample": lambda x: F.adaptive_avg_pool1d(x.T, x.shape[0] % 6),
     "as many channels as rows": lambda x: F.group_norm(x.repeat(2, 1)[None], 2),
     "whole numbers from a float": lambda x: torch.arange(1e9, 10**9 + x.shape[0], dtype=torch.long),
     "products that wrap": lambda x: (torch.arange(x.shape[0]) * 6364136223846793005 + 1) * 3 >= 0,

@@ -356,7 +356,7 @@ forms(
     "{y} = {x}.clone(); {y}[1:] = {x}[:-1]; {y}.transpose({d}, {e})[::2] += 1",
     "{y} = {x}.new_zeros({x[0]} + {size()}, *{x}.shape[1:]); {y}[: {x[0]}] = {x}",
     "{y} = {x}.clone(); {y}[{(m := new('b', x[0]))}] = {x}[{m}] * 2",
-    "{x}.kron({new(x.kind, free())})",
+    "{x}.contiguous().kron({new(x.kind, free())})",  # torch fails on some other layouts
     kinds=NUMBERS,
 )
 forms(
