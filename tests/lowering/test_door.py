@@ -79,11 +79,13 @@ def test_make_fx_sees_the_ops(model, wrap):
     assert_close(make_fx(wrap(model))(x)(-x), expected)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_other_tracers_see_through_an_optimized_model(model):
     x = torch.randn(2, 8)
     expected = model(x)
     optimize(model)(x)
     assert_close(torch.fx.symbolic_trace(nn.Sequential(model))(x), expected)
+    assert_close(torch.jit.script(model)(x), expected)
     assert_close(torch.export.export(model, (-x,)).module()(x), expected)
     assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), expected)
     assert_close(lower(model, -x, fallback=False)(x), expected)

@@ -38,6 +38,10 @@ class _Method:
         method = inspect.getattr_static(type(self._owner), self._name)
         return method.__get__(self._owner) if hasattr(method, "__get__") else method
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__) if self._name else type(self)  # for `inspect.ismethod`
+
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.__wrapped__)
