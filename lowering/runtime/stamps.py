@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.torch_private import ambient, marks, storage_of, version_of
+from acc.torch_private import ambient, headers, marks, storage_of, version_of
 from acc.torch_private.addresses import address_of
 from lowering.runtime.tripwire import gather
 
@@ -55,7 +55,15 @@ class WeightWatch:
         self._aliases = [tensor.data for tensor in self._tensors]
         self._in_memory = [tensor.data for tensor in in_memory]
         self._addresses = list(map(address_of, self._in_memory))
-        self._has_unmarked = len(self._marked) < len(in_memory)
+        found = list(map(headers.header_words, self._tensors))
+        self._has_headers = None not in found
+        known = self._tensors if self._has_headers else []
+        self._read_handles = gather(list(map(headers.handle_word, known)), np.uintp)
+        self._read_headers = gather(
+            [at for words in found[: len(known)] for at in words or ()], np.uintp
+        )
+        self._handles = self._read_handles()
+        self._headers: bytes | None = None  # as they were when torch last said that all was well
         self._read_words = gather([at for t in in_memory for at in _sampled(t)], np.uint32)
         self._words = self._read_words()
 
@@ -67,13 +75,23 @@ class WeightWatch:
             marks.mark(tensor)
 
     def has_changed(self) -> bool:
+        if self._read_handles() != self._handles:  # first: the headers may have been freed
+            return True
+        if (now := self._read_headers()) != self._headers:
+            if not self._are_marked_and_in_place():
+                return True
+            self._headers = now if self._has_headers else None
         return (
-            not all(map(marks.is_marked, self._marked))
-            or (self._remarkings != _remarkings and self._was_marked_again())
-            or not all(map(Tensor.is_set_to, self._tensors, self._aliases))
+            (self._remarkings != _remarkings and self._was_marked_again())
             or (self._counted != [] and list(map(version_of, self._counted)) != self._versions)
-            or (self._has_unmarked and self.has_moved())  # first: the words may have been freed
-            or self._read_words() != self._words
+            or self._read_words() != self._words  # last: these may have been freed too
+        )
+
+    def _are_marked_and_in_place(self) -> bool:
+        return (
+            all(map(marks.is_marked, self._marked))
+            and all(map(Tensor.is_set_to, self._tensors, self._aliases))
+            and not self.has_moved()
         )
 
     def has_moved(self) -> bool:

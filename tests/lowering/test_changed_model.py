@@ -35,6 +35,7 @@ def _inference():
 def test_a_change_of_weights_is_followed(change, backend):
     model, x = Net(), ids()
     fast, before = lower(model, x, backend=backend), model(x)
+    assert_close(fast(x), before, rtol=1e-4, atol=1e-4)
     WEIGHT_CHANGES[change](model)
     assert not torch.allclose(model(x), before)
     assert_close(fast(x), model(x), rtol=1e-4, atol=1e-4)

@@ -93,6 +93,7 @@ WEIGHT_CHANGES = {
     "rows_through_numpy": lambda m: m.blocks[1][0].weight.detach().numpy()[3:5].fill(0.25),
     "new_data": lambda m: setattr(m.norm.weight, "data", m.norm.weight.data + 1),
     "transposed_data": _transpose,
+    "swapped": lambda m: torch.utils.swap_tensors(m.norm.bias, nn.Parameter(m.norm.bias + 1)),
     "new_parameter": lambda m: setattr(m.norm, "bias", nn.Parameter(m.norm.bias + 1)),
     "new_buffer": lambda m: setattr(m.norm, "running_var", m.norm.running_var * 2),
     "fused_step": _fused_step,
