@@ -151,7 +151,12 @@ class OnnxBuilder(Builder):
         return self.op("Reshape", value, self.ints(shape), allowzero=1)
 
     def expand(self, value: str, shape: Iterable[Size]) -> str:
-        return self.op("Expand", value, self.ints(shape))
+        """onnxruntime drops an Expand that turns a 1 into a constant 0, so that is a slice."""
+        shape = list(shape)
+        result = self.op("Expand", value, self.ints(1 if size == 0 else size for size in shape))
+        for dim in (dim for dim, size in enumerate(shape) if size == 0):
+            result = self.narrow(result, dim, 0, 0)
+        return result
 
     def transpose(self, value: str, order: Iterable[int]) -> str:
         order = list(order)

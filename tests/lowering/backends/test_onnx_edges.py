@@ -84,6 +84,11 @@ def test_at_every_size_it_agrees_or_fails_as_eager_does(name):
             assert_agrees(model, lowered, [x], tolerance=1e-5)
 
 
+def test_a_size_of_one_is_expanded_to_none():
+    lowered = on_onnx(lambda x: (x * 2)[None].expand(0, 2, 3).clone(), x := torch.randn(2, 3))
+    assert lowered(x).shape == (0, 2, 3)
+
+
 def test_a_file_fails_on_an_empty_tensor_that_runtimes_would_get_wrong(tmp_path):
     run = exported(on_onnx(lambda x: x[1:].mean(), torch.randn(4), dynamic=[0]), tmp_path)
     assert run(torch.arange(3.0)) == 1.5
