@@ -127,9 +127,10 @@ def concatenated(parts: Sequence[Array], dim: int) -> Array:
     if len(parts) == 1:
         return parts[0]
     dim, origin = dim % parts[0].rank, (0,) * parts[0].rank
-    *starts, total = 0, *itertools.accumulate(part.shape[dim] for part in parts)
-    corners = [put(origin, dim, start) for start in starts]
-    return _tiled(put(parts[0].shape, dim, total), list(zip(corners, parts, strict=True)))
+    lengths = [part.shape[dim] for part in parts]
+    corners = [put(origin, dim, start) for start in itertools.accumulate([0, *lengths[:-1]])]
+    shape = put(parts[0].shape, dim, sizes.total(lengths))
+    return _tiled(shape, list(zip(corners, parts, strict=True)))
 
 
 def padded(

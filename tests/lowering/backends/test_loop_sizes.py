@@ -63,6 +63,7 @@ CHAINS = {
     "reshapes and transposes": (lambda x, _: x.reshape(10, 21).t().reshape(6, 35).t(), None),
     "dynamic ones": (lambda x, _: x.t().reshape(x.shape), BOTH),
     "rolls": (lambda x, step: x.roll(step + 1, step % 2), BOTH),
+    "slices joined": (lambda x, _: torch.cat([x[:, 3:], x[:, :3]], 1), BOTH),
     "sums of integers": (lambda x, step: x + x.roll(step * step + 1, step % 2), None),
 }
 
