@@ -71,7 +71,9 @@ def trace(
         replay=dont_retrace_gm,
         concrete=dict(concrete_args or {}),
     )
-    traced, _ = record(*arguments.prepare(mod, sample_inputs, sample_kwargs), options)
+    call = arguments.prepare(mod, sample_inputs, sample_kwargs)
+    with session.blame_settled(*call):
+        traced, _ = record(*call, options)
     removed = {"assert": remove_assertions, "raise": remove_exceptions}
     if any(node in facts.check for node in traced.graph.nodes):
         checks.remove_checks(traced, [kind for kind, wanted in removed.items() if wanted])

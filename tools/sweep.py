@@ -5,7 +5,9 @@
 Each model is traced, and compared on inputs other than its sample. A detector, whose Python code
 branches on how many boxes survive, may answer those with a guard error; it is then compared on its
 sample, and counted apart. With `--optimize`, each goes through `optimize` on cpu at three sizes of
-input, and its share of native arithmetic is measured on a further call. A model that eager itself
+input, and its share of native arithmetic is measured on a further call. One whose random weights
+amplify rounding, so that eager is about as far from float64 as we are from eager, is counted apart
+as unstable. A model that eager itself
 cannot build or run from a small default configuration is skipped.
 """
 
@@ -28,10 +30,11 @@ from torch import Tensor, nn
 from acc import acc_tracer
 from acc.errors import GuardError
 from acc.ir import structure
-from lowering import optimize, stats
+from lowering import optimize, restore, stats
 from tools.library_models import LIBRARIES, Built, Call, Draw
 
 TOLERANCE = 1e-3  # of an output's largest value
+AMPLIFIED = 10  # times eager's own distance from float64
 MOSTLY = 0.9
 SIZES = [(1, 0), (2, -1), (1, 1)]  # the batch, and the steps from the usual size
 BATCHES = [(1, 0), (2, 0), (3, 0)]  # for a model that takes one size alone
@@ -160,19 +163,40 @@ def judge_optimize(build: Callable[[], Built]) -> Outcome:
         return Outcome("skipped")
     try:
         optimize(model, backend="cpu")
-        worst = max(error(expected, seeded(model, call)) for call, expected, _ in runs)
+        errors = [error(expected, seeded(model, call)) for call, expected, _ in runs]
         call, _, whole = runs[-1]
         native = 1 - arithmetic(model, call)[1] / max(whole, 1)
     except Exception as failure:
         return refused(failure)
-    found = stats(model)
+    found, worst = stats(model), max(errors)
     reasons = [why for module in found.modules for _, why, _ in module.reasons]
     reasons += [
         f"{op.op}: {op.reason}" for m in found.modules for r in m.reports for op in r.fallbacks
     ]
     why = "; ".join(" ".join(reason.split())[:160] for reason in list(dict.fromkeys(reasons))[:3])
     detail = f"{native:.0%} native, {found.builds} builds, error {worst:.0e}. {why}"
-    return Outcome("ok" if worst <= TOLERANCE else "WRONG", detail, native)
+    if worst <= TOLERANCE:
+        return Outcome("ok", detail, native)
+    suspects = [(gap, *run[:2]) for gap, run in zip(errors, runs, strict=True) if gap > TOLERANCE]
+    noises = [(gap, rounding(restore(model), call, expected)) for gap, call, expected in suspects]
+    is_noise = all(gap <= AMPLIFIED * noise and math.isfinite(gap) for gap, noise in noises)
+    detail += f" Eager is {min(noise for _, noise in noises):.0e} from float64."
+    return Outcome("unstable" if is_noise else "WRONG", detail, native)
+
+
+def rounding(model: nn.Module, call: Call, expected: Any) -> float:
+    """How far eager's float32 result is from its own in float64, or 0 if that cannot be had."""
+
+    def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+        return structure.map_leaves(
+            value, lambda x: x.to(new) if isinstance(x, Tensor) and x.dtype == old else x
+        )
+
+    try:
+        exact = seeded(copy.deepcopy(model).double(), cast(call, torch.float32, torch.float64))
+    except Exception:
+        return 0.0
+    return error(cast(exact, torch.float64, torch.float32), expected)
 
 
 def apart(judge: Callable[[Any], Outcome], build: Callable[[], Built]) -> Outcome:
@@ -208,7 +232,7 @@ def main() -> int:
             if options.each or not (is_plain or verdict == "skipped"):
                 seconds = time.perf_counter() - start
                 print(f"{verdict:7} {library}/{name} ({seconds:.0f} s): {detail}", flush=True)
-        verdicts = ("ok", "guarded", "refused", "WRONG", "CRASHED", "skipped")
+        verdicts = ("ok", "guarded", "unstable", "refused", "WRONG", "CRASHED", "skipped")
         summary = ", ".join(f"{count[verdict]} {verdict.lower()}" for verdict in verdicts)
         mostly = f"; {count['native']} over {MOSTLY:.0%} native" if options.optimize else ""
         print(f"{library}: {summary}{mostly}", flush=True)

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from acc import acc_tracer, arguments
+from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.ir import structure
 from acc.ir.registry import OPS
@@ -87,8 +88,7 @@ def check_backend(model: Callable[..., Any], settings: Settings) -> None:
 def backend_for(model: Callable[..., Any], call: Any, settings: Settings) -> Backend:
     """By the devices of the call's tensors, or of the model's if it is given none."""
     tensors = structure.tensors_in(call)
-    owner = getattr(model, "__self__", model)
-    weights = [*owner.parameters()] if isinstance(owner, nn.Module) else []
+    weights = [] if (owner := module_behind(model)) is None else [*owner.parameters()]
     if any(tensor.is_meta for tensor in tensors):
         hint = "pass real inputs; acc.meta gives shapes"
         raise arguments.usage_error("the sample has a meta tensor", hint)

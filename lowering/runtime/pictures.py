@@ -17,7 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from acc.calls.slots import MISSING, contents_of
+from acc.calls.stand_ins import is_stand_in
 from acc.capture.python import reach
+from acc.ir import inert
 from acc.torch_private import tables
 
 MAX_DEPTH = 6  # of containers and objects below a module or a global
@@ -67,7 +69,7 @@ class Painter:
             return "state"
         self._picture.holders.append(holder)
         value = dict.get(holder, key, MISSING)
-        is_absent = value is MISSING or hasattr(type(value), "stands_in_for_forward")
+        is_absent = value is MISSING or is_stand_in(value)
         return MISSING if is_absent else self.value(value)
 
     def cell(self, cell: types.CellType) -> object:
@@ -103,7 +105,7 @@ class Painter:
         if depth < MAX_DEPTH and issubclass(cls, dict):
             items = self._items(value, depth + 1)
         elif depth < MAX_DEPTH and issubclass(cls, _SEQUENCES) and not is_state:
-            base: Any = next(base for base in _SEQUENCES if issubclass(cls, base))
+            base: Any = inert.base_of(cls) or frozenset
             picture.holders += [] if base in (tuple, frozenset) else [value]
             items = tuple([self.value(item, depth + 1) for item in base.__iter__(value)])
         if items is None or is_state or (issubclass(cls, dict) and is_model_code(cls.__module__)):
@@ -114,7 +116,7 @@ class Painter:
     def _items(self, mapping: dict[Any, Any], depth: int) -> object:
         self._picture.holders.append(mapping)
         skipped = self._state.get(id(mapping), ())
-        base = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+        base = inert.base_of(type(mapping))
         return tuple(
             [
                 (self.value(key, depth), self.value(item, depth))
@@ -146,8 +148,7 @@ def leads_of(value: Any, name: str) -> Iterator[Lead]:
     elif (
         cls is types.SimpleNamespace or cls.__name__ == "Namespace" or is_model_code(cls.__module__)
     ):
-        if cls.__dictoffset__:
-            own = object.__getattribute__(value, "__dict__")
+        if (own := inert.instance_dict(value)) is not None:
             yield (id(value), ""), name, lambda paint: paint.value(own)
         slots = [slot for held in _class_dicts(cls) for slot in held.values() if _is_slot(slot)]
         if slots:

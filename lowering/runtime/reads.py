@@ -18,6 +18,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from acc.calls.slots import Slot
+from acc.calls.stand_ins import module_behind
 from acc.torch_private import MODULE_TABLES, tables
 from lowering.runtime.forking import Lock
 from lowering.runtime.pictures import MAX_DEPTH, Look, Painter, Picture, is_model_code, leads_of
@@ -51,7 +52,7 @@ class Reads:
     def __init__(self, model: Callable[..., Any], ignored: Collection[str] = ()) -> None:
         self._model, self._ignored = model, tables.BOOKKEEPING.union(ignored)
         self._asked: dict[int, tuple[nn.Module, set[str]]] = {}
-        if isinstance(owner := getattr(model, "__self__", None), nn.Module):
+        if (owner := module_behind(model)) is not None and owner is not model:
             self._asked[id(owner)] = owner, {"forward"}
         self._readings: dict[tuple[int, str], _Reading] = {}
         self._state: dict[int, set[Any]] = {}
@@ -144,8 +145,8 @@ class Reads:
         self._armed = Tripwire(holders.values()), findings
 
     def _picture_all(self) -> None:
-        owner = getattr(self._model, "__self__", self._model)
-        paths = {id(m): p for p, m in owner.named_modules()} if isinstance(owner, nn.Module) else {}
+        owner = module_behind(self._model)
+        paths = {} if owner is None else {id(m): p for p, m in owner.named_modules()}
         model, hooks = self._model, tables.GLOBAL_HOOKS
         self._readings[0, "model"] = _Reading("the model", lambda paint: paint.value(model), 0)
         self._readings[0, "hooks"] = _Reading("a global hook", lambda paint: paint.value(hooks), 0)

@@ -41,9 +41,9 @@ class Tripwire:
         self._arrays: list[np.ndarray[Any, Any]] = []
         self._listed: list[Any] = []
         for holder in holders:
-            if _HAS_VERSIONS and isinstance(holder, dict):
+            if _HAS_VERSIONS and issubclass(type(holder), dict):
                 self._versioned.append(holder)
-            elif isinstance(holder, np.ndarray):
+            elif type(holder) is np.ndarray:
                 self._arrays.append(holder)
             else:
                 self._listed += (holder, _SEPARATOR)

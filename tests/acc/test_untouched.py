@@ -17,6 +17,7 @@ from acc import acc_tracer
 from acc.capture import session
 from acc.errors import TraceError
 from acc.ir import structure
+from lowering import lower
 from tests.support.hazard_harness import module_of
 from tests.support.tracing import assert_like_eager, checked_trace, op_names
 
@@ -66,6 +67,7 @@ def test_an_object_that_the_model_only_holds_is_not_run(base, contents):
     vars(model).update(held=held, within=[held])
     ran.clear()
     acc_tracer.trace(model, torch.ones(2))
+    lower(model, torch.ones(2), backend="reference")(torch.ones(2))
     structure.tensors_in(structure.map_leaves(held, lambda leaf: leaf))
     assert ran == []
 

@@ -4,15 +4,17 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
-from acc.errors import GuardError, UsageError
+from acc.errors import GuardError, TraceError, UsageError
 from lowering import load, lower, optimize, stats
 
 
@@ -118,3 +120,16 @@ def test_a_library_may_pass_its_usual_keywords(tmp_path):
         for other in ({"return_dict": False}, {"output_hidden_states": True}):
             with pytest.raises(GuardError):
                 fast(x, **other)
+
+
+def test_what_fails_under_the_tracer_alone_is_not_blamed_on_the_model():
+    def model(q, k):
+        return F.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 7))
+
+    sample = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
+    with pytest.raises(TraceError, match=r"(?s)runs in eager.*causal_lower_right"):
+        lower(model, sample)
+    assert_close(optimize(model)(*sample), model(*sample))
+    with pytest.raises(RuntimeError) as caught:
+        lower(torch.mm, sample)
+    assert not isinstance(caught.value, TraceError)

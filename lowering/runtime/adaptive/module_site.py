@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.ir import structure
@@ -128,16 +129,16 @@ class ModuleSite(Site):
     def obstacle(self, subject: Any, call: Call) -> Miss | None:
         if not torch.is_grad_enabled():
             return None
-        module = getattr(subject, "__self__", None)
-        weights = module.parameters() if isinstance(module, nn.Module) else ()
+        module = module_behind(subject)
+        weights = module.parameters() if module is not None else ()
         with contextlib.suppress(TraceError):
             if needs_gradient(weights) or needs_gradient(_tensors_of(call)):
                 return NEEDS_GRADIENT
         return None
 
     def obstacle_to_building(self, subject: Any, call: Call) -> Miss | None:
-        module = getattr(subject, "__self__", None)
-        weights = [*module.parameters(), *module.buffers()] if isinstance(module, nn.Module) else []
+        module = module_behind(subject)
+        weights = [*module.parameters(), *module.buffers()] if module is not None else []
         if any(map(nn.parameter.is_lazy, weights)):
             return Miss(Cause.EAGER, "it has lazy layers with no weights yet")
         if any(isinstance(leaf, fx.Proxy) for leaf in structure.leaves((call.args, call.kwargs))):
