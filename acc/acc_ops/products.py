@@ -70,6 +70,29 @@ def _scaled_product(rank: int, input: Tensor, a: Tensor, b: Tensor, beta: Any, a
 
 
 @acc_op()
+def grouped_mm(*, input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    """The rows from `offs[i - 1]` up to `offs[i]` times `weight[i]`. Any later rows are 0."""
+    output, ends = input.new_zeros(input.shape[0], weight.shape[2]), offs.tolist()
+    for start, end, matrix in zip([0, *ends][:-1], ends, weight, strict=True):
+        output[start:end] = input[start:end] @ matrix
+    return output
+
+
+@maps("torch._grouped_mm", "transformers.grouped_mm_fallback")
+def _grouped_mm(
+    input: Tensor, mat2: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
+    # A GPU has one kernel for it, which need not wait for the offsets.
+    if input.device.type != "cpu" or torch.is_autocast_enabled("cpu") or offs is None:
+        return NotImplemented
+    is_plain = (input.dim(), mat2.dim(), offs.dim(), offs.dtype) == (2, 3, 1, torch.int32)
+    if not is_plain or bias is not None or out_dtype not in (None, input.dtype):
+        return NotImplemented
+    is_offered = input.dtype in (torch.float32, *HALF)
+    return grouped_mm(input=input, weight=mat2, offs=offs) if is_offered else NotImplemented
+
+
+@acc_op()
 def einsum(*, equation: str, operands: Sequence[Tensor]) -> Tensor:
     return torch.einsum(equation, *operands)
 

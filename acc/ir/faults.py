@@ -13,7 +13,7 @@ from acc.ir.registry import OPS
 _BY_INDEX = frozenset(
     "index_select index_copy index_add gather scatter scatter_reduce masked_scatter one_hot "
     "embedding embedding_bag embedding_bag_byte_rowwise_offsets "
-    "embedding_bag_4bit_rowwise_offsets".split()
+    "embedding_bag_4bit_rowwise_offsets grouped_mm".split()
 )
 _DIVISIONS = ("floor_div", "trunc_div", "remainder", "fmod")
 

@@ -295,6 +295,8 @@ def _layers() -> _Calls:
     )
     for left, right in (((N, 1, 5, 7), (3, 7, 2)), ((7,), (N, 7, 2)), ((N, 7), (7,))):
         yield "matmul", {"input": x(*left), "other": x(*right)}
+    ends = ints(3, below=7, then=lambda t: t.sort().values.int())
+    yield "grouped_mm", {"input": x(N, 7), "weight": w(3, 7, 5), "offs": ends}
     yield "einsum", {"equation": "...ij,jk->...ki", "operands": [_ROWS, x(7, 3)]}
     plain = {"bias": w(6), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
     yield "conv2d", {"input": _IMAGE, "weight": w(6, 4, 3, 3), **plain}

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from acc.acc_ops import grouped_mm
+
 
 def image(*shape):
     return torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
@@ -30,6 +32,11 @@ def attention(queries, keys, depth, value_depth, *mask, **options):
     )
 
 
+def experts(rows, depth, columns):
+    weight, ends = torch.randn(3, depth, columns), torch.tensor([1, 1, rows - 2], dtype=torch.int32)
+    return (lambda x: grouped_mm(input=x, weight=weight, offs=ends)), torch.randn(rows, depth)
+
+
 def linear_layers():
     for rows, features, out in ((1, 7, 1), (5, 3, 17), (13, 1100, 70), (251, 9, 130), (7, 33, 48)):
         yield nn.Linear(features, out), torch.randn(rows, features)
@@ -46,6 +53,7 @@ def linear_layers():
             torch.randn(left).mT.clone(memory_format=torch.contiguous_format),
             torch.randn(right).mT.contiguous(),
         )
+    yield experts(251, 9, 70)
     yield (lambda a, b: a @ b[::2, ::3]), torch.randn(5, 4), torch.randn(7, 50)
 
 
@@ -129,6 +137,7 @@ def each_kernel():
     for side in (8, 36):  # Winograd, with one block for the team and with one for each thread
         yield Residual(nn.Conv2d(32, 32, 3, padding=1)), image(1, 32, side, side)
     yield then(nn.Conv2d(21, 21, 3, padding=1, groups=21), nn.SiLU()), image(2, 21, 9, 17)
+    yield experts(13, 5, 37)
     yield attention(40, 9, 8, 3, is_causal=True)
     yield nn.LSTM(5, 19, bidirectional=True), torch.randn(3, 3, 5)
     yield nn.EmbeddingBag(11, 19), torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])

@@ -1,6 +1,7 @@
 """Native CPU code: each partition becomes one shared library, and runs as one call."""
 
 from lowering.backends.cpu.converters import (
+    experts,  # noqa: F401  (they register converters)
     layers,  # noqa: F401  (they register converters)
     sequences,  # noqa: F401  (they register converters)
 )

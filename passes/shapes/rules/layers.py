@@ -54,6 +54,15 @@ def _matmul(env: ShapeEnv, *, input: Shaped, other: Shaped) -> Shaped:
     )
 
 
+@rule("grouped_mm")
+def _grouped_mm(env: ShapeEnv, *, input: Shaped, weight: Shaped, offs: Shaped) -> Shaped:
+    require_rank(input, 2)
+    require_rank(weight, 3)
+    require_shape(env, "the numbers of offsets and of groups", offs.shape, weight.shape[:1])
+    env.equal(input.shape[1], weight.shape[1], "the inner sizes")
+    return shaped((input.shape[0], weight.shape[2]))
+
+
 @rule("einsum")
 def _einsum(env: ShapeEnv, *, equation: str, operands: Any) -> Shaped:
     terms, arrow, result = equation.replace("...", ".").partition("->")

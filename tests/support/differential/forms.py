@@ -414,3 +414,10 @@ forms(
     names="byte 4bit",
     **QUANTIZED,
 )
+forms(
+    "ops.grouped_mm(input={x}, weight={held(3, x[1], pick(1, 20, 70))}, "
+    "offs={index(x[0], 3)}.abs().cumsum(0).int())",
+    **LAYER,
+    ranks=(2,),
+    fixed=(1,),
+)

@@ -47,6 +47,13 @@ def direct(
     return b.derived(shape, weight.dtype, pack, weight, groups, panel)
 
 
+def by_group(b: LoopBuilder, weight: Array, panel: int) -> Array:
+    """`weight` is [group][in][out]."""
+    groups, _, out = weight.shape
+    shape = (_count(weight, groups * out, groups, panel),)
+    return b.derived(shape, weight.dtype, _grouped_panels, weight, panel)
+
+
 def winograd(b: LoopBuilder, weight: Array, m: int, panel: int) -> Array:
     shape = (_count(weight, weight.shape[0], 1, panel) // 9 * (m + 2) ** 2,)
     return b.derived(shape, weight.dtype, _transformed, weight, m, panel)
@@ -68,6 +75,10 @@ def _panels(weight: Tensor, groups: int, panel: int) -> Tensor:
 def _transposed_panels(weight: Tensor, groups: int, panel: int) -> Tensor:
     grouped = weight.reshape(groups, -1, weight.shape[1], weight.shape[2:].numel())
     return _panels(grouped.permute(0, 3, 2, 1).flatten(0, 2), groups, panel)
+
+
+def _grouped_panels(weight: Tensor, panel: int) -> Tensor:
+    return _panels(weight.mT.flatten(0, 1), len(weight), panel)
 
 
 def _transformed(weight: Tensor, m: int, panel: int) -> Tensor:

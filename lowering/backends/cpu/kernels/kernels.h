@@ -95,6 +95,16 @@ typedef struct {
   acc_epilogue epilogue;
 } acc_matmul_job;
 
+// Rows ends[i - 1] to ends[i] - 1 are multiplied by the weights of group i. Any `ends` are safe:
+// one is raised to those before it, and lowered to `rows`. The rows after the last are 0.
+extern const acc_kernel acc_grouped;
+typedef struct {
+  acc_view input, output;  // [row][k] and [row][column]
+  acc_view weights;        // [group][panel][k][column of the panel]
+  acc_view ends;           // int32
+  int64_t groups, rows, depth, columns, panel;
+} acc_grouped_job;
+
 // softmax(scale query key' + mask) value
 extern const acc_kernel acc_attention;
 typedef struct {

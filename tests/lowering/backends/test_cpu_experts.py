@@ -1,0 +1,62 @@
+"""The grouped products of a mixture of experts."""
+
+import pytest
+import torch
+import transformers
+from torch.export import Dim
+
+from acc.errors import RunError
+from lowering import assert_agrees, lower, profile
+from tests.support.differential.fences import fenced
+
+WEIGHT = torch.randn(4, 70, 12).mT
+
+
+def product(x, ends):
+    return torch._grouped_mm(x, WEIGHT, ends)
+
+
+def offsets(*ends):
+    return torch.tensor(ends, dtype=torch.int32)
+
+
+@pytest.fixture
+def fast():
+    sample, dims = [torch.randn(6, 12), offsets(1, 1, 4, 6)], [{0: Dim("rows")}, None]
+    with fenced(0):
+        yield lower(product, sample, backend="cpu", dynamic_shapes=dims, fallback=False)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_groups_of_any_sizes(count, fast, threads):
+    threads(count)
+    for rows, ends in ((1, (0, 0, 1, 1)), (300, (1, 290, 290, 300)), (5, (2, 4, 9, 2**31 - 1))):
+        inputs = torch.randn(rows, 12), offsets(*ends)
+        torch.testing.assert_close(fast(*inputs), product(*inputs))
+
+
+def test_rows_in_no_group_are_zero(fast):
+    inputs = torch.randn(9, 12), offsets(1, 2, 3, 4)
+    result = fast(*inputs)
+    torch.testing.assert_close(result[:4], product(*inputs)[:4])
+    assert not result[4:].any()
+
+
+@pytest.mark.parametrize("ends", [(4, 2, 5, 6), (-1, 2, 5, 6), (1, 2, 5, -(2**31))])
+def test_offsets_that_fall_are_refused(ends, fast):
+    with pytest.raises(RunError, match="do not rise"):
+        fast(torch.randn(6, 12), offsets(*ends))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("way", "kernel"), [("grouped_mm", "grouped"), ("batched_mm", "matmul")])
+def test_the_experts_of_a_language_model_are_native(way, kernel):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=1, use_cache=False
+    )
+    model = transformers.AutoModel.from_config(config, experts_implementation=way).eval()
+    sample, other = torch.randint(50, (2, 2, 9))
+    lowered = lower(model, sample, backend="cpu")
+    assert_agrees(model, lowered, [other])
+    assert sum(each.name == kernel for each in profile(lowered, sample, repeat=1).kernels) >= 2
