@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import heapq
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ import sympy
 import torch
 from torch import fx
 
+from acc import acc_ops
 from acc.ir import facts, metadata
 from acc.ir.faults import can_fault
 from acc.ir.registry import Trait
@@ -25,6 +27,9 @@ from passes.core.builder import building, env_of, ops, read_size
 from passes.core.rewrite import Refusal
 from passes.shapes import sizes
 from passes.shapes.inference import sizes_in, symbolic
+
+MAX_LIGHT_PARTITIONS = 16  # of those with no product in them
+_SCRAP = "its partition is one of too many small ones"
 
 
 class Place(enum.Enum):
@@ -61,25 +66,52 @@ def plan(
     backend: Backend,
     refusal: Refusal,
     min_size: int,
+    *,
+    thrifty: bool,
 ) -> Plan:
+    """If `thrifty`, a graph in many fragments has only the worthwhile ones built."""
     result = Plan()
     for node in module.graph.nodes:
         result.places[node] = _place(node, result, refusal)
-    for place, nodes in _turns(module.graph, result.places):
+    turns = _turns(module.graph, result.places)
+    scraps = _scraps([nodes for place, nodes in turns if thrifty and place is Place.BACKEND])
+    for place, nodes in turns:
         size = sum(not analysis.is_element(node) for node in nodes)
-        if place is Place.BACKEND and size >= min_size:
+        if place is Place.BACKEND and size >= min_size and nodes[0] not in scraps:
             result.steps.append(_partition(module, nodes, result, backend))
             continue
         if place is Place.BACKEND:
+            why = f"its partition has {size} ops, under min_partition_size"
             for node in nodes:
                 result.places[node] = Place.RUNTIME if analysis.is_element(node) else Place.PYTORCH
                 if not analysis.is_element(node):
-                    result.reasons[node] = f"its partition has {size} ops, under min_partition_size"
+                    result.reasons[node] = why if size < min_size else _SCRAP
         result.steps += nodes
     interruption = _interruption(result)
     for partition in result.partitions:
         partition.interruption = interruption
     return result
+
+
+def _scraps(runs: list[list[fx.Node]]) -> set[fx.Node]:
+    """The first node of each run that would cost a build and gain nothing.
+
+    A detector's loop over its classes leaves hundreds of runs of a few small ops.
+    """
+
+    def elements(run: list[fx.Node]) -> int:
+        return sum(math.prod(metadata.of_tensor(n).shape) for n in run if metadata.is_tensor(n))
+
+    light = sorted((run for run in runs if not any(map(_is_layer, run))), key=elements)
+    return {run[0] for run in light[:-MAX_LIGHT_PARTITIONS]}
+
+
+def _is_layer(node: fx.Node) -> bool:
+    return analysis.is_call(node, acc_ops.matmul, acc_ops.scaled_dot_product_attention) or any(
+        analysis.is_constant(operand) and len(getattr(symbolic(operand), "shape", ())) > 1
+        for name, operand in node.kwargs.items()
+        if "weight" in name and isinstance(operand, fx.Node)
+    )
 
 
 def _interruption(plan: Plan) -> str | None:

@@ -48,7 +48,9 @@ def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_sha
     if backend.sizes != "any":
         expect_sizes(graph)
 
-    plan = partition.plan(graph, backend, refusal, settings.min_partition_size)
+    plan = partition.plan(
+        graph, backend, refusal, settings.min_partition_size, thrifty=settings.fallback
+    )
     if plan.reasons and not settings.fallback:
         raise _unsupported(plan, backend)
     for each in plan.partitions:

@@ -215,3 +215,18 @@ def test_a_mistake_in_the_options_is_named(model, options, message):
     with pytest.raises(UsageError, match=message) as caught:
         lower(model, image(), **options)
     assert caught.value.at.file == __file__
+
+
+@pytest.mark.filterwarnings("ignore:.*left to PyTorch")
+def test_a_graph_in_fragments_has_its_layers_built_and_not_every_scrap():
+    layer = nn.Linear(4, 4)
+
+    def model(x):
+        for step in range(40):
+            x = torch.special.bessel_j0(layer(x) if step % 10 == 9 else x * 2)
+        return x
+
+    fast = lower(model, x := torch.randn(2, 4))
+    built = [ops[0].op for ops in fast.report.partitions]
+    assert (len(built), sum("linear" in op for op in built)) == (20, 4)
+    assert_agrees(model, fast, [x])
