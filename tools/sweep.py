@@ -6,9 +6,9 @@ Each model is traced, and compared on inputs other than its sample. A detector, 
 branches on how many boxes survive, may answer those with a guard error; it is then compared on its
 sample, and counted apart. With `--optimize`, each goes through `optimize` on cpu at three sizes of
 input, and its share of native arithmetic is measured on a further call. One whose random weights
-amplify rounding, so that eager is about as far from float64 as we are from eager, is counted apart
-as unstable. A model that eager itself
-cannot build or run from a small default configuration is skipped.
+amplify rounding, so that changing their last bits moves eager about as far as we are from it, is
+counted apart as unstable. A model that eager itself cannot build or run from a small default
+configuration is skipped.
 """
 
 import argparse
@@ -34,7 +34,8 @@ from lowering import optimize, restore, stats
 from tools.library_models import LIBRARIES, Built, Call, Draw
 
 TOLERANCE = 1e-3  # of an output's largest value
-AMPLIFIED = 10  # times eager's own distance from float64
+NUDGE = 2e-7  # of each weight: its last bit or two
+AMPLIFIED = 10  # times what the nudge does to eager
 MOSTLY = 0.9
 SIZES = [(1, 0), (2, -1), (1, 1)]  # the batch, and the steps from the usual size
 BATCHES = [(1, 0), (2, 0), (3, 0)]  # for a model that takes one size alone
@@ -179,24 +180,20 @@ def judge_optimize(build: Callable[[], Built]) -> Outcome:
         return Outcome("ok", detail, native)
     suspects = [(gap, *run[:2]) for gap, run in zip(errors, runs, strict=True) if gap > TOLERANCE]
     noises = [(gap, rounding(restore(model), call, expected)) for gap, call, expected in suspects]
-    is_noise = all(gap <= AMPLIFIED * noise and math.isfinite(gap) for gap, noise in noises)
-    detail += f" Eager is {min(noise for _, noise in noises):.0e} from float64."
+    is_noise = all(gap <= AMPLIFIED * noise for gap, noise in noises)
+    detail += f" A nudge moves eager by {min(noise for _, noise in noises):.0e}."
     return Outcome("unstable" if is_noise else "WRONG", detail, native)
 
 
 def rounding(model: nn.Module, call: Call, expected: Any) -> float:
-    """How far eager's float32 result is from its own in float64, or 0 if that cannot be had."""
-
-    def cast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
-        return structure.map_leaves(
-            value, lambda x: x.to(new) if isinstance(x, Tensor) and x.dtype == old else x
-        )
-
-    try:
-        exact = seeded(copy.deepcopy(model).double(), cast(call, torch.float32, torch.float64))
-    except Exception:
-        return 0.0
-    return error(cast(exact, torch.float64, torch.float32), expected)
+    """How far eager's own result moves when its weights are rounded another way."""
+    moves = []
+    for seed in range(3):
+        twin, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
+        for weight in filter(Tensor.is_floating_point, twin.parameters()):
+            weight.mul_(1 + NUDGE * torch.randn(weight.shape, generator=generator))
+        moves.append(error(expected, seeded(twin, call)))
+    return max(moves)
 
 
 def apart(judge: Callable[[Any], Outcome], build: Callable[[], Built]) -> Outcome:
@@ -213,17 +210,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="Compare the libraries' models with eager.")
     parser.add_argument("libraries", nargs="*", default=list(LIBRARIES), metavar="LIBRARY")
     parser.add_argument("-k", default="", metavar="A,B", help="parts of model names")
+    parser.add_argument(
+        "--part", default="1/1", help="such as 2/3: every third model, from the second"
+    )
     parser.add_argument("--optimize", action="store_true", help="optimize them, and not just trace")
     parser.add_argument("--each", action="store_true", help="print a line for every model")
     options = parser.parse_args()
+    part, parts = map(int, options.part.split("/"))
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a forked child has no others
     importlib.import_module("lowering.backends.cpu").backend.check_available()  # once, for all
     judge, failures = judge_optimize if options.optimize else judge_trace, 0
     for library in options.libraries:
         count: Counter[str] = Counter()
-        for name, build in LIBRARIES[library]():
-            if not any(part in name for part in options.k.split(",")):
+        for name, build in list(LIBRARIES[library]())[part - 1 :: parts]:
+            if not any(piece in name for piece in options.k.split(",")):
                 continue
             start = time.perf_counter()
             verdict, detail, native = apart(judge, build)

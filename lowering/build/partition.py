@@ -26,6 +26,7 @@ from passes.core import analysis, derived
 from passes.core.builder import building, env_of, ops, read_size
 from passes.core.rewrite import Refusal
 from passes.shapes import sizes
+from passes.shapes.env import ShapeEnv
 from passes.shapes.inference import sizes_in, symbolic
 
 MAX_LIGHT_PARTITIONS = 16  # of those with no product in them
@@ -73,7 +74,11 @@ def plan(
     result = Plan()
     for node in module.graph.nodes:
         result.places[node] = _place(node, result, refusal)
-    turns = _turns(module.graph, result.places)
+    turns = [
+        (place, piece)
+        for place, run in _turns(module.graph, result.places)
+        for piece in (_pieces(run, env_of(module)) if place is Place.BACKEND else [run])
+    ]
     scraps = _scraps([nodes for place, nodes in turns if thrifty and place is Place.BACKEND])
     for place, nodes in turns:
         size = sum(not analysis.is_element(node) for node in nodes)
@@ -91,6 +96,30 @@ def plan(
     for partition in result.partitions:
         partition.interruption = interruption
     return result
+
+
+def _pieces(run: list[fx.Node], env: ShapeEnv) -> list[list[fx.Node]]:
+    """Cut before a layer that is free of a data-dependent size which came before it.
+
+    PyTorch runs a partition in which such a size is 0, and must not take the layer along.
+    """
+    if not env.origins:
+        return [run]
+    pieces: list[list[fx.Node]] = [[]]
+    home: dict[fx.Node, list[fx.Node]] = {}
+    met: set[Any] = set()
+    for node in run:
+        tensors = (each for each in (node, *node.all_input_nodes) if each in facts.tensor_meta)
+        found = (size for each in tensors for size in sizes_in(symbolic(each)))
+        own = {symbol for size in found for symbol in sizes.symbols_in(size)} & env.origins.keys()
+        if _is_layer(node) and not met <= own:
+            pieces.append([])
+            met = set()
+        met |= own
+        whole = analysis.argument(node, "input") if analysis.is_element(node) else None
+        home[node] = home.get(whole, pieces[-1]) if whole else pieces[-1]
+        home[node].append(node)
+    return pieces
 
 
 def _scraps(runs: list[list[fx.Node]]) -> set[fx.Node]:

@@ -230,3 +230,17 @@ def test_a_graph_in_fragments_has_its_layers_built_and_not_every_scrap():
     built = [ops[0].op for ops in fast.report.partitions]
     assert (len(built), sum("linear" in op for op in built)) == (20, 4)
     assert_agrees(model, fast, [x])
+
+
+def test_a_layer_stays_native_after_a_selection_that_comes_out_empty():
+    layer = nn.Linear(4, 4)
+
+    def model(x):
+        (rows,) = torch.where(x[:, 0] > 0)
+        return layer(x.index_put((rows,), x[rows] * 2))
+
+    fast, x = lower(model, torch.rand(3, 4)), -torch.rand(3, 4)
+    assert_agrees(model, fast, [x, -x])
+    with torch.profiler.profile() as profile:
+        fast(x)
+    assert "aten::addmm" not in {event.name for event in profile.events()}
