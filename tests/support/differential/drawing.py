@@ -85,7 +85,8 @@ class _Draw:
             for call in range(CALLS)
         }
         self._inputs, self._weights, self._values, self._lines = [], {}, [], []
-        self._can_misfit, self._slack = set(), 0
+        self._needed = set()  # the lines whose results must be returned
+        self._slack = 0
 
     def _program(self, first):
         forms = self._chance.choices(FORMS, [f.weight for f in FORMS], k=self.pick(0, 1, 1, 2, 3))
@@ -93,7 +94,8 @@ class _Draw:
         for form in forms:
             # Now and then the sample itself is invalid, which `lower` must not overlook.
             may_fail = form is forms[-1] and form is not first and self._often(0.1)
-            any(self._try(form, may_fail) for _ in range(_TRIES))
+            if any(self._try(form, may_fail) for _ in range(_TRIES)) and form is first:
+                self._needed.add(len(self._lines) - 1)
             if 0 not in self._scopes:
                 break
         returned = [f"v{at}" for at in range(len(self._lines)) if self._is_returned(at)]
@@ -102,9 +104,7 @@ class _Draw:
         return Program(source, self._inputs, self._weights, self._ranges, self._slack)
 
     def _is_returned(self, at):
-        """A bad index must fail even in a result that nothing reads. Other ops are then dropped,
-        with their errors, as limits.md says."""
-        if at == len(self._lines) - 1 or at in self._can_misfit:
+        if at == len(self._lines) - 1 or at in self._needed:
             return True
         is_read = any(f"v{at}" in line for line in self._lines[at + 1 :])
         return self._often(0.2 if is_read else 0.8)
@@ -119,8 +119,10 @@ class _Draw:
         except _UnsuitableError:
             self._inputs, self._weights, self._ranges, self._sizes = saved
             return False
+        # A bad index must fail even where nothing reads the result. Any other op is then dropped,
+        # with its errors, as limits.md says.
         if len(self._scopes) < calls and "index(" not in form.text:
-            self._can_misfit.add(len(self._lines))
+            self._needed.add(len(self._lines))
         self._lines.append(line)
         self._slack = max(self._slack, form.slack)
         if 0 in self._scopes and isinstance(self._scopes[0][name], torch.Tensor) and not form.slack:
