@@ -19,6 +19,8 @@ Activation = tuple[str, dict[str, Any]]
 
 def _epilogue(product: Tensor, residual: Tensor | None, activation: Activation | None) -> Tensor:
     if residual is not None:
+        if residual.shape != product.shape:
+            raise ValueError(f"the residual is {residual.shape}, and the product {product.shape}")
         product = product + residual
     if activation is None:
         return product

@@ -119,7 +119,10 @@ def require_broadcasts_to(env: ShapeEnv, shape: Shape, target: Shape) -> None:
 
 
 def with_residual(env: ShapeEnv, shape: Shape, residual: Shaped | None) -> Shaped:
-    return shaped(shape if residual is None else broadcast(env, shape, residual.shape))
+    """Kernels read it at the product's shape, so it does not broadcast."""
+    if residual is not None:
+        require_shape(env, "the sizes of the residual and the product", residual.shape, shape)
+    return shaped(shape)
 
 
 def _pointwise(env: ShapeEnv, **operands: Any) -> Shaped:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
+from acc import acc_ops
 from acc.errors import AccError, RunError
 from lowering import lower
 from lowering.backends.cpu.runtime.native import NativeProgram
@@ -83,6 +84,18 @@ def test_values_that_are_one_row_repeated():
 
     inputs = torch.randn(1, 2, 5, 8), torch.randn(1, 2, 9, 8), torch.randn(1, 2, 1, 32)
     assert_same(lower(model, inputs, backend="cpu", verify=False), model, *inputs)
+
+
+def test_a_fused_residual_does_not_broadcast():
+    weight = torch.randn(8, 8)
+
+    def model(x, y):
+        return acc_ops.fused_linear(input=x, weight=weight, bias=None, residual=y)
+
+    dims = [{0: Dim("n")}, {0: Dim("m")}]
+    fast = lower(model, list(torch.randn(2, 5, 8)), backend="cpu", dynamic_shapes=dims)
+    for rows in (500, 1):
+        assert_same(fast, model, torch.randn(500, 8), torch.randn(rows, 8))
 
 
 def test_a_product_deeper_than_is_packed_at_once():
