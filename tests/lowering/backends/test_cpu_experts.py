@@ -44,7 +44,7 @@ def test_rows_in_no_group_are_zero(fast):
 
 @pytest.mark.parametrize("ends", [(4, 2, 5, 6), (-1, 2, 5, 6), (1, 2, 5, -(2**31))])
 def test_offsets_that_fall_are_refused(ends, fast):
-    with pytest.raises(RunError, match="do not rise"):
+    with pytest.raises(RunError, match="negative, or fall"):
         fast(torch.randn(6, 12), offsets(*ends))
 
 

@@ -81,10 +81,12 @@ class Emitter:
         scratch = [Slot(0, 0, 0, alive[-1:]) for alive in arena.alive]
         numbers |= {slot: len(arena.slots) + at for at, slot in enumerate(scratch)}
         texts = [self._step(step, numbers[slot]) for step, slot in zip(steps, scratch, strict=True)]
-        counts = {"slots": len(numbers), "tensors": self._inputs + self._outputs}
-        program = {name: name for name in ("measure", "place", "steps")}
-        program |= {name: str(count) for name, count in counts.items()}
-        program["checks"] = str(self._checks)
+        program = {
+            **{name: name for name in ("measure", "place", "steps")},
+            "slots": str(len(numbers)),
+            "tensors": str(self._inputs + self._outputs),
+            "checks": str(self._checks),
+        }
         text = _STEPS.format(
             declarations="\n".join(self._declarations),
             measure=self._measure(numbers),

@@ -268,11 +268,8 @@ class Nest:
         if not (across or home.is_vector(part)):
             joined = primitives.on_scalars(op, part.dtype).format(total, self._value(body, scope))
             kind = FORMATS[part.dtype].total if is_long else FORMATS[part.dtype].scalar
-            declaration, update, result = (
-                f"{kind} {total} = {start};",
-                f"{total} = {joined};",
-                total,
-            )
+            declaration = f"{kind} {total} = {start};"
+            update, result = f"{total} = {joined};", total
             if is_float and any(map(self._is_long, over)):  # the others are unrolled
                 update += f" KEEP_SCALAR({total});"
         else:

@@ -23,7 +23,7 @@ def _grouped(b: CpuBuilder, *, input: Array, weight: Array, offs: Array) -> Arra
         end = offs[index]
         return (end < 0) | (end < offs[(expr.clamped(index[0] - 1, groups),)])
 
-    b.check((groups,), falls, "the offsets of the groups are negative, or do not rise")
+    b.check((groups,), falls, "the offsets of the groups are negative, or fall")
     panel = b.vectors.panel_for(columns)
     packed = Operand(packing.by_group(b, weight, panel), Strided.is_dense)
     job = {"input": input, "weights": packed, "ends": offs, "panel": panel}
