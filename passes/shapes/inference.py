@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -142,6 +142,8 @@ def _followed(node: fx.Node, env: ShapeEnv) -> Any:
         return operands[0][0]
     if node.target is acc_ops.attribute and isinstance(operands[1]["input"], dict):
         return operands[1]["input"][operands[1]["name"]]
+    if _counts_an_open_result(node):
+        raise UnknownError
     if not callable(node.target) or node.target not in RULES or _has_unknown_size(node):
         return _by_meta_kernel(node)
     try:
@@ -150,6 +152,16 @@ def _followed(node: fx.Node, env: ShapeEnv) -> Any:
         if is_empty_on_sample(node):
             raise UnknownError from None
         raise misfit(node, problem, operands) from None
+
+
+def _counts_an_open_result(node: fx.Node) -> bool:
+    """An open result is given the sample's number of parts or dims, which is only a guess."""
+    if node.target is not acc_ops.scalar or node.kwargs["op"] != "len":
+        return False
+    (counted,) = cast(tuple[Any], node.kwargs["operands"])
+    if isinstance(counted, fx.Node) and counted.target is acc_ops.size:
+        counted = counted.kwargs["input"]
+    return isinstance(counted, fx.Node) and counted in derived.unruled
 
 
 def is_empty_on_sample(node: fx.Node) -> bool:

@@ -211,3 +211,18 @@ def test_pytorch_runs_a_call_that_a_converter_did_not_expect(in_pytorch):
     agree(fast, torch.neg, torch.randn(4))
     assert not in_pytorch
     agree(fast, torch.neg, torch.randn(5))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.nonzero().chunk(3)[-1],
+        lambda x: x * len(x.nonzero().chunk(3)),
+        lambda x: x * x.nonzero().squeeze().dim(),
+    ],
+)
+def test_the_number_of_parts_or_dims_of_an_open_result_is_guarded(model):
+    fast = lower(model, [torch.tensor([1.0, 0, 0])], backend="reference")
+    agree(fast, model, torch.tensor([0, 2.0, 0]))
+    with pytest.raises(GuardError):
+        fast(torch.ones(3))
