@@ -175,6 +175,10 @@ def quantized_batch_norm2d(
     eps: float,
     acc_out_ty: TensorMetadata,
 ) -> Tensor:
+    if not input.numel():  # torch keeps the input's scale, which a sample would pass on to any call
+        return torch.quantize_per_tensor(
+            input.dequantize(), *_scale_and_zero(acc_out_ty), input.dtype
+        )
     return torch.ops.quantized.batch_norm2d(
         input, weight, bias, running_mean, running_var, eps, *_scale_and_zero(acc_out_ty)
     )

@@ -224,3 +224,16 @@ def test_a_session_is_freed_as_soon_as_the_weights_change(monkeypatch):
         assert [each() is None for each in sessions] == [True, False]
     finally:
         gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+def test_an_empty_sample_does_not_decide_the_scale_of_a_quantized_norm():
+    vectors = [torch.ones(2)] * 4
+
+    def model(x):
+        image = torch.quantize_per_tensor(x[1:], 0.25, 4, torch.quint8)
+        return torch.ops.quantized.batch_norm2d(image, *vectors, 0.0, 0.5, 100).dequantize()
+
+    lowered = lower(model, torch.zeros(1, 2, 1, 1), backend="onnx", dynamic_shapes=[{0: Dim("n")}])
+    x = torch.full((3, 2, 1, 1), 100.0)
+    assert torch.equal(lowered(x), model(x))
