@@ -1,0 +1,63 @@
+"""Random programs over all the ops, with dynamic sizes. The longer run is in CONTRIBUTING.md."""
+
+from dataclasses import replace
+
+import pytest
+
+from acc import acc_ops
+from lowering.backends.cpu.converters import cpu_builder
+from lowering.loops import views
+from lowering.loops.loop_builder import LoopBuilder
+from tests.support.differential import judging
+from tests.support.differential.forms import FORMS
+
+# A trace takes a tuple apart, and the passes fuse only for a backend that has the fused op.
+IN_NO_GRAPH = {
+    "cpu": {"tuple_construct"},
+    "onnx": {"tuple_construct", "fused_conv2d", "fused_linear"},
+    "reference": {"tuple_construct"},
+}
+
+
+@pytest.mark.parametrize(("turn", "backend"), list(enumerate(IN_NO_GRAPH)))
+def test_programs_agree_with_eager_and_few_calls_are_refused(turn, backend):
+    tally = judging.run(range(turn * len(FORMS), (turn + 1) * len(FORMS)), backend)
+    assert not tally.failures, "\n\n".join(f"seed {n}:\n{f}" for n, f in tally.failures.items())
+    assert set(acc_ops.__all__) - set(tally.ops) == IN_NO_GRAPH[backend]
+    assert tally.invalid > tally.programs / 4
+    assert tally.refused_share < 0.05, tally
+
+
+def failures_with(text):
+    """Those of 20 programs that have a form with this text, as they are found."""
+    at = next(at for at, form in enumerate(FORMS) if text in form.text)
+    for tally in judging.tallies(range(at, 20 * len(FORMS), len(FORMS)), "cpu"):
+        yield from tally.failures.values()
+
+
+def test_a_planted_start_that_ignores_the_sizes_is_found(monkeypatch):
+    narrowed = views.narrowed
+
+    def frozen(array, dim, start, length):
+        return narrowed(array, dim, start if isinstance(start, int) else 0, length)
+
+    monkeypatch.setattr(views, "narrowed", frozen)
+    assert "differs" in next(failures_with(".roll("))
+
+
+def test_a_planted_index_that_is_not_checked_is_found(monkeypatch):
+    monkeypatch.setattr(LoopBuilder, "check", lambda *_: None)
+    assert "it returns; eager raises" in next(failures_with(".index_select("))
+
+
+def test_a_planted_write_past_the_end_is_found_and_survived(monkeypatch):
+    compile_ = cpu_builder.CpuBuilder.compile
+
+    def shrunk(builder, schedule):
+        builder.outputs[:] = [replace(port, shape=(1,), order=(0,)) for port in builder.outputs]
+        compile_(builder, schedule)
+
+    monkeypatch.setattr(cpu_builder.CpuBuilder, "compile", shrunk)
+    crashes = (each for each in failures_with("torch.neg(") if "it dies of SIGSEGV" in each)
+    assert "torch.neg(" in next(crashes)
+    assert "torch.neg(" in next(crashes)
