@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from acc.torch_private import ambient, headers, marks, storage_of, version_of
+from acc.torch_private import ambient, marks, storage_of, tensor_headers, version_of
 from acc.torch_private.addresses import address_of
 from lowering.runtime.tripwire import gather
 
@@ -33,6 +33,7 @@ _MAPS = Path("/proc/self/maps")
 @dataclass
 class _Memory:
     serial: int  # a new one after each write that was seen
+    contents: bytes = b""  # of memory that is compared whole
     mapping: torch.UntypedStorage | None = None  # where it was, which a NumPy view may still be
 
 
@@ -42,12 +43,20 @@ _remarkings = 0  # one watch's new mark must not hide a write from another
 
 
 class WeightWatch:
-    """`read` are tensors whose values were taken; `handed` are only referred to."""
+    """`read` are tensors whose values were taken; `handed` are only referred to.
 
-    def __init__(self, read: Sequence[Tensor], handed: Sequence[Tensor] = ()) -> None:
+    Those of `read` that are also `compared` get no mark, and are compared byte for byte.
+    """
+
+    def __init__(
+        self, read: Sequence[Tensor], handed: Sequence[Tensor], compared: Sequence[Tensor]
+    ) -> None:
         files = _PrivateFiles()
         in_memory = [tensor for tensor in read if _is_memory(tensor)]
-        self._marked = [tensor.data for tensor in in_memory if _mark(tensor, files)]
+        self._compared = [tensor.data for tensor in compared if _is_memory(tensor)]
+        self._contents = list(map(_serial_by_contents, self._compared))
+        unmarked = set(map(id, compared))
+        self._marked = [t.data for t in in_memory if id(t) not in unmarked and _mark(t, files)]
         self._remarkings, self._serials = _remarkings, list(map(_serial, self._marked))
         self._counted = [t for t in read if not (t.is_inference() or _is_marked(t))]
         self._versions = list(map(version_of, self._counted))
@@ -55,10 +64,10 @@ class WeightWatch:
         self._aliases = [tensor.data for tensor in self._tensors]
         self._in_memory = [tensor.data for tensor in in_memory]
         self._addresses = list(map(address_of, self._in_memory))
-        found = list(map(headers.header_words, self._tensors))
+        found = list(map(tensor_headers.header_words, self._tensors))
         self._has_headers = None not in found
         known = self._tensors if self._has_headers else []
-        self._read_handles = gather(list(map(headers.handle_word, known)), np.uintp)
+        self._read_handles = gather(list(map(tensor_headers.handle_word, known)), np.uintp)
         self._read_headers = gather(
             [at for words in found[: len(known)] for at in words or ()], np.uintp
         )
@@ -84,7 +93,11 @@ class WeightWatch:
         return (
             (self._remarkings != _remarkings and self._was_marked_again())
             or (self._counted != [] and list(map(version_of, self._counted)) != self._versions)
-            or self._read_words() != self._words  # last: these may have been freed too
+            or self._read_words() != self._words  # late: these may have been freed too
+            or (
+                self._compared != []
+                and list(map(_serial_by_contents, self._compared)) != self._contents
+            )
         )
 
     def _are_marked_and_in_place(self) -> bool:
@@ -137,6 +150,18 @@ def _serial(tensor: Tensor) -> int:
     return _memory_of(tensor).serial
 
 
+def _serial_by_contents(tensor: Tensor) -> int:
+    memory = _memory_of(tensor)
+    contents = ctypes.string_at(_start_of_storage(tensor), tensor.untyped_storage().nbytes())
+    if contents != memory.contents:
+        memory.serial, memory.contents = next(_serials), contents
+    return memory.serial
+
+
+def _start_of_storage(tensor: Tensor) -> int:
+    return address_of(tensor) - int(tensor.storage_offset()) * tensor.itemsize
+
+
 def _mark(tensor: Tensor, files: _PrivateFiles) -> bool:
     global _remarkings
     if marks.is_marked(tensor):
@@ -147,8 +172,7 @@ def _mark(tensor: Tensor, files: _PrivateFiles) -> bool:
     if marks.mark(tensor):
         return True
     # Checkpoints are loaded by mapping their files. No one else sees such memory, so it can move.
-    address = address_of(tensor) - int(tensor.storage_offset()) * tensor.itemsize
-    if files.hold(address):
+    if files.hold(address := _start_of_storage(tensor)):
         memory.mapping = marks.moved_to_own_memory(tensor.untyped_storage())
         if memory.mapping is not None:
             _drop_pages(address, memory.mapping.nbytes())

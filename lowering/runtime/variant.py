@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from acc import acc_ops
 from acc.calls import autocast
 from acc.calls.patterns import Found
 from acc.errors import GuardError
@@ -59,6 +60,10 @@ class Code:
         read = {n.target for n in constants if any(places[user] in taken for user in n.users)}
         self.read = self.kinds.keys() & read
         self.handed = self.kinds.keys() & {node.target for node in constants} - read
+        # Eager's LSTM asks for writable pointers. That would clear a mark on every call, and torch
+        # does not allow for two threads clearing one at once.
+        recurrent = {n.target for n in constants if any(u.target is acc_ops.lstm for u in n.users)}
+        self.compared = self.read & recurrent
         weakref.finalize(built, _release, built.optimized).atexit = False
 
 
@@ -112,7 +117,8 @@ class Variant:
         install(module, tensors)
         try:
             with torch.inference_mode(False), torch.no_grad(), threads_that_exist():
-                watch = WeightWatch(*([objects[p] for p in x] for x in (code.read, code.handed)))
+                kinds = code.read, code.handed, code.compared
+                watch = WeightWatch(*([objects[path] for path in paths] for paths in kinds))
                 with watch.reading(), autocast.switched(autocast.settings(), on=False):
                     program = code.built.stitched.load(store.weights_of(module, objects))
         except BaseException:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from acc.errors import GuardError
-from lowering import Backend, load, lower
+from lowering import Backend, load, lower, optimize
 from lowering.backends import reference
 from tests.support.changes import OTHER_CHANGES, WEIGHT_CHANGES, Net, first, ids, shifted
 
@@ -221,3 +221,25 @@ def test_leaving_most_of_the_work_to_pytorch_is_a_warning():
         UserWarning, match="(?s)left to PyTorch.*linear.*float64.*test_changed_model"
     ):
         lower(lambda x: layer(x.relu().double()), x)
+
+
+def test_an_lstm_is_packed_again_after_a_write_and_not_after_an_eager_call(caplog):
+    model, x = nn.LSTM(8, 8).eval(), torch.randn(5, 2, 8)
+    fast = lower(model, x)
+    with caplog.at_level("DEBUG", "acc.progress"):
+        assert_close(model(x), fast(x))
+        assert not caplog.records
+        model.weight_hh_l0.data[3:5] += 1
+        assert_close(model(x), fast(x))
+        assert caplog.messages == ["packing weights"]
+
+
+def test_an_optimized_model_follows_a_lowered_module_inside_it():
+    inner, x = Net(), ids()
+    outer = optimize(nn.Sequential(lower(inner, x), nn.Tanh()).eval())
+    outer(x)
+    WEIGHT_CHANGES["new_parameter"](inner)
+    assert_close(outer(x), inner(x).tanh(), rtol=1e-4, atol=1e-4)
+    other = Net()
+    outer[0].refit(other.state_dict())
+    assert_close(outer(x), other(x).tanh(), rtol=1e-4, atol=1e-4)

@@ -19,7 +19,7 @@ from acc.ir import structure
 from lowering.artifact.recipe import Settings
 from lowering.kit import door
 from lowering.runtime import making, verify
-from lowering.runtime.adaptive import effects
+from lowering.runtime.adaptive import outside_effects
 from lowering.runtime.adaptive.forms import Call
 from lowering.runtime.adaptive.learned import (
     NEEDS_GRADIENT,
@@ -31,6 +31,7 @@ from lowering.runtime.adaptive.learned import (
 )
 from lowering.runtime.adaptive.site import Failure, Plan, Site
 from lowering.runtime.following import Follower
+from lowering.runtime.module import LoweredModule
 from lowering.runtime.notices import warn
 from lowering.runtime.reads import Findings, Reads
 from lowering.runtime.store import WeightStore
@@ -149,11 +150,14 @@ class ModuleSite(Site):
         return None
 
     def build(self, subject: Any, call: Call, plan: Plan) -> Learned | Failure:
+        module = module_behind(subject)
+        if module is not None and any(isinstance(m, LoweredModule) for m in module.modules()):
+            return Failure(Miss(Cause.CALL, "it holds a lowered module"), is_the_models=True)
         function, reads = plan.numbers.function(subject), Reads(subject)
 
         @contextlib.contextmanager
         def observer() -> Iterator[None]:
-            with reads.observer(), effects.forbidden():
+            with reads.observer(), outside_effects.forbidden():
                 yield
 
         with plain():

@@ -35,8 +35,10 @@ class _Method:
     def __wrapped__(self) -> Callable[..., Any]:
         if self._name is None:  # a function, which has no class to ask
             return self._owner
-        method = inspect.getattr_static(type(self._owner), self._name)
-        return method.__get__(self._owner) if hasattr(method, "__get__") else method
+        for base in type(self._owner).__mro__:
+            if (method := base.__dict__.get(self._name)) is not None:
+                return method.__get__(self._owner) if hasattr(method, "__get__") else method
+        raise AttributeError(self._name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
