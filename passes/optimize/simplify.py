@@ -10,7 +10,7 @@ from torch import fx
 from acc.ir import facts, metadata
 from passes.core import analysis
 from passes.core.analysis import RESHAPES, argument, dtype_of, is_call, is_reshape, same_shape
-from passes.core.builder import ops
+from passes.core.builder import env_of, ops
 from passes.core.rewrite import require, require_private, require_sizes, rewrite_pass, rule
 from passes.optimize import masks
 from passes.shapes.inference import shape_of, symbolic
@@ -56,6 +56,8 @@ def part_of_split_is_slice(root: fx.Node, input: Any, idx: Any) -> Any:
     require(idx >= 0, "it counts from the end")
     pieces, length = symbolic(input), require_sizes(root)[dim]
     step = pieces.step if isinstance(pieces, Pieces) else pieces[0].shape[dim]
+    is_open = env_of(root.graph.owning_module).depends_on_data(step, length)
+    require(not is_open, "only the split can tell whether there is such a part")
     return ops.slice_tensor(input=whole, dim=dim, start=idx * step, stop=idx * step + length)
 
 

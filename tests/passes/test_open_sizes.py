@@ -226,3 +226,12 @@ def test_the_number_of_parts_or_dims_of_an_open_result_is_guarded(model):
     agree(fast, model, torch.tensor([0, 2.0, 0]))
     with pytest.raises(GuardError):
         fast(torch.ones(3))
+
+
+def test_a_split_into_parts_of_no_rows_fails():
+    def model(x):
+        return x.split(len(x.nonzero()))[0] * 2
+
+    fast = lower(model, [torch.ones(3)], backend="reference")
+    assert fails(model, torch.zeros(3))
+    assert fails(fast, torch.zeros(3))
