@@ -59,7 +59,7 @@ class Value:
         return [size if at == dim % self.rank else each for at, each in enumerate(self.shape)]
 
     def is_fixed(self, dim):
-        return len({shape[dim] for shape in self.shapes}) == 1
+        return len({shape[dim:][:1] for shape in self.shapes}) == 1  # a squeeze's rank may vary
 
 
 class _UnsuitableError(Exception):
