@@ -180,7 +180,7 @@ def memory_order(node: fx.Node) -> tuple[int, ...]:
     """A tensor's dims as they lay in memory in eager, outermost first."""
     meta = metadata.of_tensor(node)
     dims = range(len(meta.shape))
-    if len(meta.stride) != len(meta.shape) or 0 in meta.stride:
+    if len(meta.stride) != len(meta.shape) or 0 in (*meta.stride, *meta.shape):
         return tuple(dims)
     spread = iter(sorted((d for d in dims if meta.shape[d] != 1), key=lambda d: -meta.stride[d]))
     return tuple(d if meta.shape[d] == 1 else next(spread) for d in dims)
