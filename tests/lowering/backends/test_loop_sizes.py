@@ -94,7 +94,7 @@ def test_a_sample_of_one_row_does_not_hide_that_rows_share_work():
 
 def test_an_empty_sample_does_not_decide_the_layout():
     def model(x):
-        return (x[1:] * 2).contiguous()
+        return x[1:].contiguous().clone()
 
     lowered = lower(model, torch.ones(3, 4, 1).permute(2, 1, 0), dynamic_shapes=ROWS)
     assert lowered(torch.ones(3, 4, 5).permute(2, 1, 0)).is_contiguous()
