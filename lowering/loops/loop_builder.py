@@ -62,7 +62,7 @@ class Fault:
     at: Any
 
     def error(self) -> RunError:
-        return RunError(self.what, self.at, "check the values of the inputs; eager fails too")
+        return RunError(self.what, self.at, "check the values that this line is given")
 
 
 class LoopBuilder(Builder):

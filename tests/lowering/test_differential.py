@@ -1,4 +1,4 @@
-"""Random programs over all the ops, with dynamic sizes. The longer run is in CONTRIBUTING.md."""
+"""Random programs over all the ops, with dynamic sizes."""
 
 from dataclasses import replace
 

@@ -26,7 +26,6 @@ from passes.shapes import shape_of, sizes
 from passes.shapes.sizes import Size
 
 FLOAT = torch.float32
-POOLS = [is_floating]
 _MAX_UNROLLED = 9
 
 
@@ -41,7 +40,7 @@ def _joined(op: str, extents: Sequence[Size], term: Callable[[Index], Expr]) -> 
 @lowers(
     *(ops.max_pool1d, ops.max_pool2d, ops.max_pool3d),
     *(ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d),
-    requires=POOLS,
+    requires=[is_floating],
 )
 def pool(
     b: LoopBuilder, *, input: Array, kernel_size: Any, stride: Any, padding: Any, **options: Any
@@ -73,7 +72,7 @@ def pool(
 @lowers(
     *(ops.adaptive_avg_pool1d, ops.adaptive_avg_pool2d, ops.adaptive_avg_pool3d),
     ops.adaptive_max_pool2d,
-    requires=POOLS,
+    requires=[is_floating],
 )
 def adaptive_pool(b: LoopBuilder, *, input: Array, output_size: Sequence[Size]) -> Array:
     rank, is_max = len(output_size), b.node.target is ops.adaptive_max_pool2d
@@ -183,7 +182,7 @@ _MODES = ("nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubi
 @lowers(
     ops.interpolate,
     requires=[
-        *POOLS,
+        is_floating,
         argument_in("antialias", False),
         argument_in("mode", *_MODES),
         is_number("scale_factor"),
