@@ -10,6 +10,6 @@
     nest        the loops of one step: split, ordered and merged
     scopes      the loop in which each value is computed
 
-A backend subclasses `builder.LoopBuilder`, adds converters that `call` its heavy kernels, and
+A backend subclasses `loop_builder.LoopBuilder`, adds converters that `call` its heavy kernels, and
 writes code for a `schedule.Schedule`.
 """
