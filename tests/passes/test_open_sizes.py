@@ -235,3 +235,13 @@ def test_a_split_into_parts_of_no_rows_fails():
     fast = lower(model, [torch.ones(3)], backend="reference")
     assert fails(model, torch.zeros(3))
     assert fails(fast, torch.zeros(3))
+
+
+def test_a_division_by_a_count_of_zero_fails_even_if_it_cancels():
+    def model(x):
+        count = len(x.nonzero())
+        return x * (count // count)
+
+    fast = lower(model, [torch.ones(3)], backend="reference")
+    with pytest.raises(ZeroDivisionError):
+        fast(torch.zeros(3))

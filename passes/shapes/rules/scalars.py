@@ -85,6 +85,8 @@ def _on_sizes(env: ShapeEnv, op: str, a: Size, b: Size = None) -> Any:
     if op in ("add", "sub", "mul") or (op == "pow" and type(b) is int and 0 <= b <= _MAX_POWER):
         return sizes.simplest(SCALAR_FUNCTIONS[op](a, b))
     if op in ("floordiv", "mod"):
+        if env.depends_on_data(b) and not env.decide("ne", b, 0):
+            raise UnknownError  # only running it fails on 0, where `b // b` would be folded to 1
         quotient = env.floor_div(a, b)
         return quotient if op == "floordiv" else sizes.simplest(sympy.expand(a - quotient * b))
     if op in ("min", "max"):
