@@ -21,7 +21,13 @@ IN_NO_GRAPH = {
 
 @pytest.mark.parametrize(("turn", "backend"), list(enumerate(IN_NO_GRAPH)))
 def test_programs_agree_with_eager_and_few_calls_are_refused(turn, backend):
-    tally = judging.run(range(turn * len(FORMS), (turn + 1) * len(FORMS)), backend)
+    tally, seeds = judging.Tally(), range(turn * len(FORMS), (turn + 1) * len(FORMS))
+    while seeds and not tally.failures:
+        results = dict(zip(seeds, judging.tallies(seeds, backend), strict=True))
+        for each in results.values():
+            tally += each
+        # A program that is invalid on its sample has no graph, so its form gets another turn.
+        seeds = [n + 3 * len(FORMS) for n, each in results.items() if not (each.ops or each.valid)]
     assert not tally.failures, "\n\n".join(f"seed {n}:\n{f}" for n, f in tally.failures.items())
     assert set(acc_ops.__all__) - set(tally.ops) == IN_NO_GRAPH[backend]
     assert tally.invalid > tally.programs / 4

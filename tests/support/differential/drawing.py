@@ -94,7 +94,8 @@ class _Draw:
         for form in forms:
             # Now and then the sample itself is invalid, which `lower` must not overlook.
             may_fail = form is forms[-1] and form is not first and self._often(0.1)
-            if any(self._try(form, may_fail) for _ in range(_TRIES)) and form is first:
+            tries = range(_TRIES**2 if form is first else _TRIES)
+            if any(self._try(form, may_fail) for _ in tries) and form is first:
                 self._needed.add(len(self._lines) - 1)
             if 0 not in self._scopes:
                 break

@@ -161,10 +161,3 @@ def tallies(seeds, backend):
         finally:
             child.kill()
             child.join()
-
-
-def run(seeds, backend):
-    total = Tally()
-    for tally in tallies(seeds, backend):
-        total += tally
-    return total
