@@ -22,6 +22,8 @@ TOLERANCES = {
     torch.float16: 2e-2,
     torch.bfloat16: 3e-2,
 }
+# For `compare`, of a model that was lowered with one of these precisions.
+QUANTIZED_TOLERANCES = {"int8": 0.1, "int4": 0.5}
 # How far a result may be from eager's, as a multiple of eager's own error. Winograd's sums round
 # more than direct ones. In 16 bits, it is storing that rounds, and both sides store alike.
 _RATIO, _RATIO_IN_16_BITS = 8, 2

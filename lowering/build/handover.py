@@ -18,7 +18,7 @@ from acc.errors import GuardError
 from acc.ir import facts, metadata
 from lowering.kit import door
 from lowering.kit.backend import Backend, Builder, Program
-from lowering.kit.interpreter import interpret
+from lowering.kit.interpreter import interpret, values_of
 from lowering.kit.weights import Weights
 from passes.core import analysis, derived
 from passes.shapes import sizes
@@ -34,7 +34,7 @@ class Handover:
 
     def __init__(self, builder: Builder, backend: Backend, unguarded: Unguarded) -> None:
         self._builder = builder
-        self._partition = partition = builder.partition
+        self.partition = partition = builder.partition
         self._conditions = [c for c, used in unguarded.items() if used <= partition.symbols.keys()]
         self._tensors = [
             (index, metadata.of_tensor(node), analysis.device_of(node))
@@ -48,21 +48,28 @@ class Handover:
         self._checks = backend.sizes != "any" and bool(self._conditions or self._tensors or expects)
         self.operands = [*partition.inputs, *(numbers if self._checks else ())]
 
-    def load(self, weights: Weights) -> Program:
-        program = self._builder.load(weights)
+    def load(self, weights: Weights, builder: Builder | None = None) -> Program:
+        """`builder` stands in for the partition's own, and may have more outputs."""
+        builder = builder or self._builder
+        program = builder.load(weights)
         if not self._checks:
             return program
-        count = len(self._partition.inputs)
+        count = len(self.partition.inputs)
         fits = functools.lru_cache(_REMEMBERED_SIZES, typed=True)(self._fit)
 
         def run(*values: Any) -> Sequence[Any]:
             inputs = values[:count]
             if self._are_plain(inputs) and fits(*[x.shape for x in inputs], *values[count:]):
                 return program(*inputs)
-            given = dict(zip(self.operands, values, strict=True))
-            return interpret(self._partition, given, weights)
+            return interpret(builder.partition, self.given(values), weights)
 
         return run
+
+    def given(self, values: Sequence[Any]) -> dict[fx.Node, Any]:
+        """What `interpret` takes, from the values of `operands`."""
+        if self._checks:
+            return dict(zip(self.operands, values, strict=True))
+        return values_of(self.partition, values)
 
     def _are_plain(self, inputs: Sequence[Any]) -> bool:
         plain = True
@@ -80,7 +87,7 @@ class Handover:
         """Whether the program is built for these shapes, and then numbers, of the operands."""
         if not all(isinstance(value, tuple | int) for value in given):
             return False
-        values = {s: at.value(given[at.index]) for s, at in self._partition.symbols.items()}
+        values = {s: at.value(given[at.index]) for s, at in self.partition.symbols.items()}
         try:
             if any(value < 0 for value in values.values()):
                 return False

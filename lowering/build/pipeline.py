@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+from torch import fx
 
 from acc import arguments
 from acc.errors import BuildError, UnsupportedOpError
@@ -21,8 +24,9 @@ from lowering.build.stitch import Stitched
 from lowering.kit.backend import Backend
 from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
-from passes.core.rewrite import restricted_by
+from passes.core.rewrite import require, restricted_by
 from passes.core.text import format_type
+from passes.optimize.narrowing import narrow_layers
 from passes.shapes.expectation import expect_sizes
 
 progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting
@@ -71,10 +75,19 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
         manager.insert(decompose, before="fuse_epilogues")
     for each in backend.passes:
         manager.insert(each)
+    if backend.format_for and settings.precision in backend.precisions:
+        manager.insert(narrow_layers(functools.partial(_format_for, backend, settings)))
     if settings.edit_passes is not None:
         settings.edit_passes(manager)
     manager.insert(prepare_outputs)
     return manager
+
+
+def _format_for(backend: Backend, settings: Settings, layer: fx.Node) -> str:
+    assert backend.format_for and settings.precision
+    refusal = partition.refusals(backend, settings.leave_to_pytorch)(layer)
+    require(refusal is None, str(refusal))
+    return backend.format_for(layer, settings.precision)
 
 
 def choose_backend(settings: Settings, devices: set[str]) -> Backend:

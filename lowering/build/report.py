@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import fx
@@ -12,6 +13,7 @@ from acc.ir.source import Source
 from lowering.build.partition import Plan
 from passes.core import analysis, derived
 from passes.core.text import format_type
+from passes.optimize import narrowing
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,14 @@ class ReportedOp:
 
 
 @dataclass(frozen=True)
+class ReportedLayer:
+    name: str  # the node's
+    source: Source
+    format: str
+    reason: str | None  # why it is not narrow
+
+
+@dataclass(frozen=True)
 class Report:
     backend: str
     partitions: tuple[tuple[ReportedOp, ...], ...]
@@ -31,6 +41,7 @@ class Report:
     removed_checks: tuple[Source, ...]
     missed_rewrites: tuple[ReportedOp, ...]  # `reason` is the rule, and why it declined
     notes: tuple[str, ...] = ()  # what the backend has to say
+    layers: tuple[ReportedLayer, ...] = ()  # if any was to be narrowed
 
     @property
     def converted(self) -> int:
@@ -54,6 +65,13 @@ class Report:
             if count := alike.pop((op.op, op.reason, op.source.file, op.source.line), 0):
                 more = f" and {count - 1} more from this line" if count > 1 else ""
                 lines += [f"in PyTorch: {op.op} {op.type}{more}: {op.reason}", f"  at {op.source}"]
+        formats: dict[tuple[str, str | None], list[str]] = {}
+        for layer in self.layers:
+            names = formats.setdefault((layer.format, layer.reason), [])
+            names.append(layer.source.module or layer.name)
+        for (format, reason), names in formats.items():
+            since = f", since {reason}" if reason else ""
+            lines.append(f"{len(names)} layer(s) in {format}{since}: {', '.join(names)}")
         lines += [f"removed the check at {source}" for source in self.removed_checks]
         return "\n".join([*lines, *self.notes])
 
@@ -78,4 +96,14 @@ def report_on(module: fx.GraphModule, plan: Plan, backend: str) -> Report:
             for node in module.graph.nodes
             for rule, reason in derived.declined.get(node, {}).items()
         ),
+        layers=tuple(_layers(module.graph)),
     )
+
+
+def _layers(graph: fx.Graph) -> Iterator[ReportedLayer]:
+    for node in graph.nodes:
+        if node.target in narrowing.NARROW_OPS:
+            yield ReportedLayer(node.name, facts.source[node], str(node.kwargs["format"]), None)
+        elif reason := narrowing.why_wide(node):
+            dtype = str(analysis.dtype_of(node)).removeprefix("torch.").replace("float32", "fp32")
+            yield ReportedLayer(node.name, facts.source[node], dtype, reason)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from torch import fx
@@ -12,7 +13,7 @@ from acc.errors import AccError, BuildError
 from acc.ir import facts, metadata
 from lowering.build.handover import Handover, unguarded_conditions
 from lowering.build.partition import Place, Plan
-from lowering.kit.backend import Backend, Builder, Partition
+from lowering.kit.backend import Backend, Builder, Partition, Program
 from lowering.kit.weights import Weight, Weights
 from passes.core import analysis
 from passes.core.builder import env_of
@@ -98,10 +99,12 @@ class Stitched:
         for index, node in enumerate(partition.outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, index))
 
-    def load(self, weights: Weights) -> Any:
+    def load(
+        self, weights: Weights, program_of: Callable[[Handover, Weights], Program] = Handover.load
+    ) -> Any:
         def loaded(value: Any) -> Any:
             if isinstance(value, Handover):
-                return value.load(weights)
+                return program_of(value, weights)
             if isinstance(value, Weight):
                 return weights[value]
             return metadata.fetch_attribute(self._module, value.target)

@@ -67,7 +67,7 @@ _lowers = _all_of(
     click.option(
         "--backend", "-b", default="auto", show_default=True, help="A name, or file.py:variable."
     ),
-    click.option("--precision", help="fp16 or bf16, if the backend offers it."),
+    click.option("--precision", help="bf16, int8 or int4 on cpu; fp16 or bf16 on cuda."),
     click.option(
         "--fallback/--no-fallback", default=True, help="Leave unsupported ops to PyTorch."
     ),

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
-from acc.ir import facts
 from lowering.kit.backend import Partition, Program
-from lowering.kit.interpreter import interpret
+from lowering.kit.interpreter import interpret, values_of
 from lowering.kit.weights import Weights
-from passes.core import analysis
-from passes.shapes import sizes
-from passes.shapes.inference import symbolic
 
 
 class RejectedError(Exception):
@@ -61,10 +56,4 @@ class WithFallback:
         warnings.warn(what, FallbackWarning, stacklevel=2)
 
     def _in_pytorch(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        partition = self._partition
-        symbols = {symbol: at.read(inputs) for symbol, at in partition.symbols.items()}
-        values: dict[fx.Node, Any] = dict(zip(partition.inputs, inputs, strict=True))
-        for operand in (x for node in partition.nodes for x in node.all_input_nodes):
-            if operand not in facts.tensor_meta and not analysis.is_constant(operand):
-                values[operand] = sizes.evaluate(symbolic(operand), symbols)
-        return interpret(partition, values, self._weights)
+        return interpret(self._partition, values_of(self._partition, inputs), self._weights)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,18 @@ from acc.ir import facts, metadata
 from lowering.kit.backend import Partition
 from lowering.kit.weights import Weight, Weights
 from passes.core import analysis
+from passes.shapes import sizes
+from passes.shapes.inference import symbolic
 
 
-def interpret(partition: Partition, given: Mapping[fx.Node, Any], weights: Weights) -> list[Any]:
-    """The partition's outputs. `given` has the values of its inputs, and of its numbers."""
+def interpret(
+    partition: Partition,
+    given: Mapping[fx.Node, Any],
+    weights: Weights,
+    replace: Callable[[fx.Node, Any], Any] = lambda node, value: value,
+) -> list[Any]:
+    """The partition's outputs. `given` has the values of its inputs, and of its numbers. `replace`
+    sees each node's value, and returns the one to go on with."""
     values = dict(given)
 
     def value_of(node: fx.Node) -> Any:
@@ -30,7 +38,18 @@ def interpret(partition: Partition, given: Mapping[fx.Node, Any], weights: Weigh
         except (RuntimeError, IndexError, ValueError) as error:
             what = f"{metadata.target_name(node)} failed, as it does in eager: {error}"
             raise RunError(what, facts.source[node], "check the call's values") from error
+        values[node] = replace(node, values[node])
     return [_as_from_a_program(node, values[node]) for node in partition.outputs]
+
+
+def values_of(partition: Partition, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
+    """What `interpret` is given, from the inputs alone: the numbers follow from their sizes."""
+    symbols = {symbol: at.read(inputs) for symbol, at in partition.symbols.items()}
+    values: dict[fx.Node, Any] = dict(zip(partition.inputs, inputs, strict=True))
+    for operand in (x for node in partition.nodes for x in node.all_input_nodes):
+        if operand not in facts.tensor_meta and not analysis.is_constant(operand):
+            values[operand] = sizes.evaluate(symbolic(operand), symbols)
+    return values
 
 
 def _as_from_a_program(node: fx.Node, value: Any) -> Any:

@@ -20,7 +20,7 @@ from lowering.artifact.recipe import Recipe, Settings, dynamic_sizes
 from lowering.build.pipeline import build, choose_backend, progress
 from lowering.kit.backend import Backend
 from lowering.kit.discovery import find_backend
-from lowering.runtime import verify
+from lowering.runtime import lockstep, verify
 from lowering.runtime.reads import Reads
 from lowering.runtime.rebuilding import loaded
 from lowering.runtime.refit import StateKeys, location
@@ -142,4 +142,8 @@ def verify_variant(
 ) -> None:
     progress.info("verifying against eager")
     built, precision = variant.code.built, variant.recipe.settings.precision
+    if lockstep.has_narrow_layers(built.optimized.graph):
+        return lockstep.verify_narrow(model, variant, call, written)
+    if built.stitched.backend.format_for:
+        precision = None  # no layer has taken it
     verify.verify(model, variant, built.optimized, precision, built.report.backend, call, written)

@@ -33,11 +33,15 @@ Outcome = dict[str, Any]
 Tolerances = Mapping[torch.dtype, float]
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_AS_EXACT_AS = _DTYPES | {"tf32": torch.float16}
+_LEAST_TOLERANCES = {
+    **{name: agreement.TOLERANCES[dtype] for name, dtype in _DTYPES.items()},
+    "tf32": agreement.TOLERANCES[torch.float16],
+    **agreement.QUANTIZED_TOLERANCES,
+}
 MOSTLY_ROUNDING = 0.1  # where rounding is this share of a result, a wrong one would pass too
-_FEW = 0.25  # of a tensor's values: no more are taken for ties
+FEW = 0.25  # of a tensor's values: no more are taken for ties
 _SHAKE = 4e-6  # more than any backend's sums round in float32
-_TIES = 1e-3  # the share of random values that may lie on the edge of a choice, such as an argmax
+TIES = 1e-3  # the share of random values that may lie on the edge of a choice, such as an argmax
 
 
 def verify(
@@ -91,7 +95,7 @@ class _Trial:
             each for each in findings(*compared) if each.problem and each.share_wrong > self.chance
         ]
         for shake in (0.0, _SHAKE):
-            if not left or (shake and any(each.share_wrong > _FEW for each in left)):
+            if not left or (shake and any(each.share_wrong > FEW for each in left)):
                 break
             with self._undone():
                 yardstick = in_another_precision(self.model, self.call, self.precision, shake)
@@ -100,7 +104,7 @@ class _Trial:
         if left:
             return f"{left[0].where} {left[0].problem}"
         for each in suspects:
-            if each.error_of_largest > MOSTLY_ROUNDING and each.share_wrong > _FEW:
+            if each.error_of_largest > MOSTLY_ROUNDING and each.share_wrong > FEW:
                 what = f"acc cannot verify {each.where}: on the sample, eager's is mostly rounding"
                 warnings.warn(what, stacklevel=2)
         return None
@@ -108,7 +112,7 @@ class _Trial:
 
 def _problem_on_a_variation(sample: _Trial, candidate: Callable[..., Any]) -> str | None:
     for call, drawn in variations(sample.call):
-        trial = replace(sample, call=call, written=[*sample.written, *drawn], chance=_TIES)
+        trial = replace(sample, call=call, written=[*sample.written, *drawn], chance=TIES)
         actual: Outcome | Exception
         try:
             actual = trial.outcome(candidate)  # first, since a guard saves running eager
@@ -122,12 +126,14 @@ def _problem_on_a_variation(sample: _Trial, candidate: Callable[..., Any]) -> st
             continue
         if isinstance(actual, Exception):
             return f"it raised {type(actual).__name__}: {actual}"
-        # Backends spread NaN differently, and it would hide the other values.
-        if not any(
-            x.is_floating_point() and x.isnan().any() for x in structure.tensors_in(expected)
-        ):
+        if not has_nan(expected):
             return trial.problem(expected, actual)
     return None
+
+
+def has_nan(outcome: Outcome) -> bool:
+    """Backends spread NaN differently, and it would hide the other values."""
+    return any(x.is_floating_point() and x.isnan().any() for x in structure.tensors_in(outcome))
 
 
 def in_another_precision(
@@ -167,7 +173,7 @@ def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype,
     """The usual ones, unless the graph is computed in a lower precision."""
     if precision in (None, "fp32") and _may_use_tf32(graph):
         precision = "tf32"
-    least = agreement.TOLERANCES[_AS_EXACT_AS.get(precision or "", torch.float64)]
+    least = _LEAST_TOLERANCES.get(precision or "", 0.0)
     return {dtype: max(usual, least) for dtype, usual in agreement.TOLERANCES.items()}
 
 

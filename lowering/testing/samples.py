@@ -300,6 +300,10 @@ def _layers() -> _Calls:
     yield "einsum", {"equation": "...ij,jk->...ki", "operands": [_ROWS, x(7, 3)]}
     plain = {"bias": w(6), "stride": (1, 1), "padding": (1, 1), "dilation": (1, 1), "groups": 1}
     yield "conv2d", {"input": _IMAGE, "weight": w(6, 4, 3, 3), **plain}
+    for format in ("bf16", "int8"):
+        yield "narrow_conv2d", {"input": _IMAGE, "weight": w(6, 4, 3, 3), **plain, "format": format}
+    for format in ("bf16", "int8", "int4"):
+        yield "narrow_linear", {"input": _ROWS, "weight": w(70, 7), "bias": w(70), "format": format}
     yield (
         "fused_conv2d",
         {

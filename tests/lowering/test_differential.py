@@ -17,6 +17,7 @@ IN_NO_GRAPH = {
     "onnx": {"tuple_construct", "fused_conv2d", "fused_linear"},
     "reference": {"tuple_construct"},
 }
+ONLY_WITH_A_PRECISION = {"narrow_linear", "narrow_conv2d"}
 
 
 @pytest.mark.parametrize(("turn", "backend"), list(enumerate(IN_NO_GRAPH)))
@@ -29,7 +30,7 @@ def test_programs_agree_with_eager_and_few_calls_are_refused(turn, backend):
         # A program that is invalid on its sample has no graph, so its form gets another turn.
         seeds = [n + 3 * len(FORMS) for n, each in results.items() if not (each.ops or each.valid)]
     assert not tally.failures, "\n\n".join(f"seed {n}:\n{f}" for n, f in tally.failures.items())
-    assert set(acc_ops.__all__) - set(tally.ops) == IN_NO_GRAPH[backend]
+    assert set(acc_ops.__all__) - set(tally.ops) == IN_NO_GRAPH[backend] | ONLY_WITH_A_PRECISION
     assert tally.invalid > tally.programs / 4
     assert tally.refused_share < 0.05, tally
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from acc.acc_ops import grouped_mm
+from acc.acc_ops import grouped_mm, narrow_conv2d, narrow_linear
 
 
 def image(*shape):
@@ -124,6 +124,52 @@ def loops():
     yield (lambda x: x.abs().sum(0)), torch.randn(5003, 5)
     yield (lambda x: torch.where(x.mT > 0, x.erf(), x.abs().log1p()).cumsum(1)), torch.randn(19, 19)
     yield (lambda x, i: x[i] * (i[:, None] // 3)), torch.randn(9, 21), torch.randint(-9, 9, (14,))
+
+
+def narrow(format, x, *shape, stride=(1, 1), padding=(0, 0), dilation=(1, 1), **epilogue):
+    """A layer with a weight of this shape. Unless it is given, there is a bias."""
+    options = {"weight": torch.randn(shape), "bias": torch.randn(shape[0]), "format": format}
+    if len(shape) == 4:
+        options |= {"stride": stride, "padding": padding, "dilation": dilation, "groups": 1}
+    op = narrow_linear if len(shape) == 2 else narrow_conv2d
+    return (lambda x: op(input=x, **options | epilogue)), x
+
+
+def extreme_rows(features):
+    """The first two, against weights of one size, would saturate a sum of two products."""
+    rows = torch.randn(11, features)
+    rows[0], rows[1], rows[2], rows[3] = 1, -1, 0, rows[3].abs()
+    rows[4] *= 1e30
+    rows[5] *= 1e-30
+    rows[6] = torch.arange(features) % 509 / 2  # each odd one is a tie
+    rows[7, -1], rows[8, 0], rows[9, 17] = math.nan, math.inf, -math.inf
+    return rows
+
+
+def narrow_layers():
+    relu, gelu = ("relu", {}), ("gelu", {"approximate": "none"})
+    for format in ("bf16", "int8", "int4"):
+        for rows, features, out in (
+            (1, 7, 1),
+            (5, 3, 17),
+            (13, 301, 70),
+            (251, 9, 45),
+            (2, 64, 32),
+        ):
+            yield narrow(format, torch.randn(rows, features), out, features)
+        yield narrow(format, torch.randn(3, 5, 19), 37, 19, bias=None, activation=gelu)
+        yield narrow(format, torch.randn(4, 33), 9, 33, residual=torch.randn(4, 9), activation=relu)
+        weight = torch.randn(21, 515)
+        weight[0], weight[1], weight[2], weight[3, 5] = 1, -1, 0, math.nan
+        yield narrow(format, extreme_rows(515), 21, 515, weight=weight, bias=None)
+    for format in ("bf16", "int8"):
+        window = {"stride": (1, 2), "padding": (2, 1), "dilation": (2, 3)}
+        yield narrow(format, image(2, 17, 9, 11), 70, 17, 3, 2, **window, activation=gelu)
+        yield narrow(format, image(2, 20, 13, 12).relu(), 9, 20, 3, 3, padding=(1, 1))
+        yield narrow(format, torch.randn(5, 7, 6), 19, 5, 1, 1, stride=(2, 3))
+        images = image(4, 6, 3, 5)
+        images[1, 2, 0, 1], images[2, 5, 2, 4] = math.nan, -math.inf
+        yield narrow(format, images, 7, 6, 1, 1, padding=(0, 2), activation=relu)
 
 
 def each_kernel():

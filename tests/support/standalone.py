@@ -29,6 +29,8 @@ def build(lowered, folder, command, *, apart=True, kernels=KERNELS):
     (folder / "steps.c").write_text(builder.sources.steps)
     (folder / "loops.c").write_text(builder.sources.loops)
     options = {file: () for file in kernels.glob("*.c") if file.name != "program.c"}
+    if builder.is_narrow:  # its cases have no other layers
+        options = dict.fromkeys([kernels / "team.c", *kernels.glob("narrow/*.c")], ())
     options[folder / "loops.c"] = toolchain.LOOP_FLAGS
     options[folder / "steps.c"] = (*toolchain.STEP_FLAGS, *["-Dacc_step=step_apart"] * apart)
     options[MAIN] = (

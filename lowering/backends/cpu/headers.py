@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 KERNELS = Path(__file__).with_name("kernels")
+NARROW_KERNELS = KERNELS / "narrow"
 _POINTER = "*"
 _PACKING = {_POINTER: "P", "int64_t": "q"}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from acc.errors import UsageError
 
@@ -48,11 +48,13 @@ def instruction_set() -> InstructionSet:
 class Vectors:
     lanes: int
     in_a_panel: int  # at most
+    speedups: Mapping[str, float] = field(hash=False)  # of each narrow tile, over fp32's
 
     @classmethod
     def of(cls, macros: Mapping[str, str]) -> Vectors:
         """From the macros that a compiler has after it reads target.h."""
-        return cls(int(macros["LANES"]), int(macros["TILE_VECTORS"]))
+        speedups = {name: float(macros[f"{name.upper()}_SPEEDUP"]) for name in ("bf16", "int8")}
+        return cls(int(macros["LANES"]), int(macros["TILE_VECTORS"]), speedups)
 
     def panel_for(self, channels: int) -> int:
         """The width that covers the channels in the fewest panels, with the least padding."""

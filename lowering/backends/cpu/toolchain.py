@@ -17,7 +17,7 @@ from pathlib import Path
 from acc.errors import BuildError
 from lowering.backends.cpu import disk_cache, target
 from lowering.backends.cpu.disk_cache import cached, digest
-from lowering.backends.cpu.headers import KERNELS
+from lowering.backends.cpu.headers import KERNELS, NARROW_KERNELS
 
 # Hidden, because libgomp has an `acc_wait` of its own, for OpenACC.
 FLAGS = (
@@ -49,8 +49,9 @@ class Toolchain:
         options = (word for word in self.command if word not in FLAGS)
         return f"{shlex.join(options)}, cached in {disk_cache.folder()}"
 
-    def library(self, loops: str, steps: str) -> ctypes.CDLL:
-        """Compile generated code, link it with the kernels, and load it."""
+    def library(self, loops: str, steps: str, *, is_narrow: bool = False) -> ctypes.CDLL:
+        """Compile generated code, link it with the kernels, and load it. The narrow kernels are
+        compiled only for a program that has one."""
         folder = disk_cache.folder()
 
         def build(out: Path) -> None:
@@ -63,6 +64,8 @@ class Toolchain:
             with ThreadPoolExecutor() as pool:
                 parts = ("loops", "steps"), (loops, steps), (LOOP_FLAGS, STEP_FLAGS)
                 generated, kernels = pool.map(compiled, *parts), kernel_objects(self, folder)
+                if is_narrow:
+                    kernels = kernels | kernel_objects(self, folder, NARROW_KERNELS)
                 for name, content in kernels.items():
                     out.with_name(name).write_bytes(content)
                 objects = [*generated, *map(out.with_name, kernels)]
@@ -77,7 +80,7 @@ class Toolchain:
 
 
 @functools.lru_cache(4)
-def kernel_objects(tools: Toolchain, folder: Path) -> dict[str, bytes]:
+def kernel_objects(tools: Toolchain, folder: Path, sources: Path = KERNELS) -> dict[str, bytes]:
     """The hand-written kernels by their names in that cache, built once for each machine."""
 
     def built(source: Path) -> tuple[str, bytes]:
@@ -88,7 +91,7 @@ def kernel_objects(tools: Toolchain, folder: Path) -> dict[str, bytes]:
         return name, cached(folder / name, build, Path.read_bytes)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(pool.map(built, sorted(KERNELS.glob("*.c"))))
+        return dict(pool.map(built, sorted(sources.glob("*.c"))))
 
 
 def _loaded(path: Path) -> ctypes.CDLL:
@@ -118,7 +121,7 @@ def _toolchain(compiler: tuple[str, ...], isa: target.InstructionSet) -> Toolcha
         raise BuildError(f"ACC_CPU_ISA is {isa.name}, which this processor lacks", hint="unset it")
     command = (*compiler, *FLAGS, *isa.flags)
     macros = _macros(*command)  # they name the compiler's version, and every feature in use
-    sources = [path.read_text(encoding="utf-8") for path in sorted(KERNELS.glob("*.[ch]"))]
+    sources = [path.read_text(encoding="utf-8") for path in sorted(KERNELS.rglob("*.[ch]"))]
     identity = digest(*command, repr(sorted(macros.items())), *sources)
     return Toolchain(command, target.Vectors.of(macros), identity)
 

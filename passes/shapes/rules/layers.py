@@ -43,6 +43,12 @@ def _quantized_linear(env: ShapeEnv, *, weight: Shaped, bias: Any, **others: Any
     return _linear(env, weight=weight, bias=bias, **others)
 
 
+@rule("narrow_linear")
+def _narrow_linear(env: ShapeEnv, *, weight: Shaped, **others: Any) -> Shaped:
+    require_at_least(env, 1, "a size of the weight", weight.shape)
+    return _quantized_linear(env, weight=weight, **others)
+
+
 @rule("matmul")
 def _matmul(env: ShapeEnv, *, input: Shaped, other: Shaped) -> Shaped:
     if not input.rank or not other.rank:

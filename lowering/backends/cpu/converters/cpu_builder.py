@@ -29,6 +29,7 @@ from lowering.loops.nest import Loop
 from lowering.loops.ops import add_converters
 from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
+from passes.optimize.narrowing import NARROW_OPS
 from passes.shapes import sizes
 from passes.shapes.sizes import Shape, Size
 
@@ -60,6 +61,7 @@ class CpuBuilder(LoopBuilder):
         super().__init__(partition)
         self._tools, self._repeats = tools or toolchain.toolchain(), repeats
         self.vectors = self._tools.vectors
+        self.is_narrow = any(node.target in NARROW_OPS for node in partition.nodes)
 
     def input(self, node: fx.Node) -> Array:
         given, number = super().input(node), len(self._given) - 1
@@ -152,7 +154,7 @@ class CpuBuilder(LoopBuilder):
                 Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
         self.steps, self._weights = schedule.steps, schedule.weights
         self._executable = Executable(
-            self._tools.library(sources.loops, sources.steps),
+            self._tools.library(sources.loops, sources.steps, is_narrow=self.is_narrow),
             self.partition.symbols,
             self.inputs,
             self.outputs,

@@ -25,10 +25,10 @@ from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_emp
 from passes.shapes import sizes
 from passes.shapes.sizes import Size
 
-_IS_A_CONVOLUTION = [is_floating, is_weight("weight"), is_never_empty("weight"), has_fixed_window]
+IS_A_CONVOLUTION = [is_floating, is_weight("weight"), is_never_empty("weight"), has_fixed_window]
 
 
-def _split(activation: Any) -> tuple[Sequence[float], Any]:
+def split_activation(activation: Any) -> tuple[Sequence[float], Any]:
     """(the clamp that a kernel applies itself, what is left for its epilogue)."""
     match activation:
         case ("relu", _):
@@ -45,18 +45,18 @@ def _linear(b: CpuBuilder, *, input: Array, weight: Array, bias: Any, **epilogue
     is_float = input.dtype.is_floating_point
     if not (is_plain and is_float and are_weights(weight)) or is_empty(input, weight):
         return products.linear(b, input=input, weight=weight, bias=bias, **epilogue)
-    clamp, rest = _split(epilogue.get("activation"))
+    clamp, rest = split_activation(epilogue.get("activation"))
     return activated(
         b.linear(input, weight, bias=bias, residual=epilogue.get("residual"), clamp=clamp), rest
     )
 
 
-def _batched(array: Array, weight: Array) -> Array:
+def batched(array: Array, weight: Array) -> Array:
     """[batch][places...][channel]"""
     return views.moved(views.reshaped(array, (1, *array.shape)[-weight.rank :]), 1, -1)
 
 
-def _axes(*each: Sequence[Size]) -> dict[str, Any]:
+def axes(*each: Sequence[Size]) -> dict[str, Any]:
     """The z, y and x of a job, from a sequence for each argument of `axis`."""
     return dict(zip("zyx", [NO_AXIS, NO_AXIS, *map(axis, *each)][-3:], strict=True))
 
@@ -66,7 +66,7 @@ def _axes(*each: Sequence[Size]) -> dict[str, Any]:
     ops.conv2d,
     ops.conv3d,
     ops.fused_conv2d,
-    requires=_IS_A_CONVOLUTION,
+    requires=IS_A_CONVOLUTION,
 )
 @labelled
 def _convolution(
@@ -81,7 +81,7 @@ def _convolution(
     **window: Any,
 ) -> Array:
     out_channels, channels, *kernel = weight.shape
-    image, padding = _batched(input, weight), window["padding"]
+    image, padding = batched(input, weight), window["padding"]
     if groups == 1 and channels < b.vectors.lanes and any(padding):
         # With the padding made real, a row of the kernel is one long run, not several tiny ones.
         margins = [(0, 0), *((cells, cells) for cells in padding), (0, 0)]
@@ -91,12 +91,12 @@ def _convolution(
         )
     batch, *cells, all_channels = image.shape
     places = b.result.shape[-len(kernel) :]
-    fields = _axes(cells, places, kernel, window["stride"], padding, window["dilation"])
+    fields = axes(cells, places, kernel, window["stride"], padding, window["dilation"])
     fields |= {"batch": batch, "groups": groups, "channels": channels}
     fields |= {"out_channels": out_channels // groups, "panel": None, "tile": None}
     name, packed = _algorithm(b, weight, fields)
     late_residual = residual if name == "depthwise" else None  # it joins the epilogue
-    clamp, rest = (NO_CLAMP, activation) if late_residual else _split(activation)
+    clamp, rest = (NO_CLAMP, activation) if late_residual else split_activation(activation)
     result = b.layer(
         name,
         fields,
@@ -104,7 +104,7 @@ def _convolution(
         packed,
         (batch, *places, out_channels),
         bias=bias,
-        residual=_batched(residual, weight) if residual and not late_residual else None,
+        residual=batched(residual, weight) if residual and not late_residual else None,
         clamp=clamp,
     )
     result = views.reshaped(views.moved(result, -1, 1), b.result.shape)
@@ -132,17 +132,17 @@ def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, 
     ops.conv_transpose1d,
     ops.conv_transpose2d,
     ops.conv_transpose3d,
-    requires=_IS_A_CONVOLUTION,
+    requires=IS_A_CONVOLUTION,
 )
 @labelled
 def _transposed(
     b: CpuBuilder, *, input: Array, weight: Array, bias: Array | None, groups: int, **window: Any
 ) -> Array:
     _, out_channels, *kernel = weight.shape
-    image, places = _batched(input, weight), b.result.shape[-len(kernel) :]
+    image, places = batched(input, weight), b.result.shape[-len(kernel) :]
     batch, *cells, channels = image.shape
     panel, packed = _transposed_weights(b, weight, groups)
-    job = _axes(cells, places, kernel, window["stride"], window["padding"], window["dilation"])
+    job = axes(cells, places, kernel, window["stride"], window["padding"], window["dilation"])
     job |= {"batch": batch, "groups": groups, "channels": channels // groups, "panel": panel}
     job |= {"input": views.as_matrix(image), "out_channels": out_channels, "bias": bias}
     job |= {"weights": Operand(packed, Strided.is_dense)}

@@ -61,7 +61,10 @@ typedef struct {
 // acc_depthwise  weights [vector][j][y][x][lane], where input channel c adds to output c ^ j.
 //                A group has as many outputs as inputs: a power of two, and less than a vector.
 //                It takes no residual
-extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise;
+// acc_bf16, acc_int8, acc_int4
+//                weights as in narrow/narrow.h, for one group and no z
+extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise, acc_bf16, acc_int8,
+    acc_int4;
 typedef struct {
   acc_view input;             // [batch][z][y][x][channel]
   acc_view residual, output;  // [pixel][channel]; they may be the same memory

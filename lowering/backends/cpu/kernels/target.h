@@ -31,4 +31,25 @@
 #define TILE_VECTORS 2
 #endif
 
+#if (defined(ACC_AVX512) && defined(__AVX512VNNI__)) || (defined(ACC_AVX2) && defined(__AVXVNNI__))
+#define ACC_VNNI
+#endif
+#if defined(ACC_AVX512) && defined(__AVX512BF16__)
+#define ACC_BF16
+#endif
+
+// Roughly how many times as fast as fp32's the tile of each narrow format is.
+#if defined(ACC_VNNI) || (defined(ACC_NEON) && defined(__ARM_FEATURE_DOTPROD))
+#define INT8_SPEEDUP 4
+#elif defined(ACC_AVX2) || (defined(ACC_AVX512) && defined(__AVX512BW__))
+#define INT8_SPEEDUP 1.5
+#else
+#define INT8_SPEEDUP 1
+#endif
+#if defined(ACC_BF16)
+#define BF16_SPEEDUP 2
+#else
+#define BF16_SPEEDUP 1
+#endif
+
 #endif

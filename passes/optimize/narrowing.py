@@ -1,0 +1,45 @@
+"""Giving each layer the narrow format that its backend chooses for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from passes.core import analysis, derived
+from passes.core.builder import ops
+from passes.core.manager import Pass
+from passes.core.rewrite import require, rewrite_pass, rule
+from passes.shapes.inference import shape_of
+
+NARROW_OPS = (ops.narrow_linear, ops.narrow_conv2d)
+_NARROWED = {
+    **dict.fromkeys((ops.linear, ops.fused_linear), ops.narrow_linear),
+    **dict.fromkeys((ops.conv2d, ops.fused_conv2d), ops.narrow_conv2d),
+}
+
+
+def narrow_layers(choose: Callable[[fx.Node], str]) -> Pass:
+    """`choose` gives a layer's format, or declines with `require`, and the layer stays as it is."""
+
+    @rule(*_NARROWED)
+    def narrow(root: fx.Node, **layer: Any) -> Any:
+        if analysis.is_constant(root):
+            return None
+        weight, bias = layer["weight"], layer["bias"]
+        require(analysis.dtype_of(root) == torch.float32, "it is not float32")
+        require(analysis.is_constant(weight), "its weight is computed at run time")
+        is_plain = len(shape_of(weight)) > 1 and analysis.is_dense(weight)
+        require(0 not in shape_of(weight), "its weight is empty")
+        require(is_plain, "its weight is no dense matrix")
+        require(bias is None or shape_of(bias) == shape_of(weight)[:1], "its bias broadcasts")
+        return _NARROWED[root.target](**layer, format=choose(root))
+
+    return rewrite_pass("narrow_layers", [narrow], after=["fuse_epilogues"])
+
+
+def why_wide(node: fx.Node) -> str | None:
+    """The reason, if that pass has left this layer as it was."""
+    return derived.declined.get(node, {}).get("narrow")

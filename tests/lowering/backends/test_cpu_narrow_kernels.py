@@ -1,0 +1,89 @@
+"""The narrow kernels on odd sizes and extreme values, in every form, against their ops in torch."""
+
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lowering import lower, profile
+from tests.support import standalone
+from tests.support.odd_layers import OddLayers, narrow, narrow_layers
+
+SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+CPU_INFO = Path("/proc/cpuinfo")
+FEATURES = set(CPU_INFO.read_text().replace("_", "").split() if CPU_INFO.exists() else ())
+
+
+def lowered_layers(cases):
+    model = OddLayers(cases)
+    return model, lower(model, model.inputs, backend="cpu", fallback=False, verify=False)
+
+
+def assert_right(model, lowered):
+    """One wrong code would be off by far more: each row is measured against its own size."""
+    for expected, actual in zip(model(*model.inputs), lowered(*model.inputs), strict=True):
+        dim = -1 if expected.dim() == 2 else tuple(range(expected.dim()))
+        size = expected.nan_to_num(0, 0, 0).abs().amax(dim, keepdim=True).clamp_min(1e-37)
+        torch.testing.assert_close(
+            actual / size, expected / size, rtol=0, atol=5e-6, equal_nan=True
+        )
+
+
+@pytest.fixture(scope="module")
+def packed_for():
+    """The layers, with their weights packed for so many lanes."""
+    built = {}
+
+    def layers(lanes):
+        if lanes not in built:
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("ACC_CPU_ISA", f"portable{lanes}")
+                built[lanes] = lowered_layers(narrow_layers())
+        return built[lanes]
+
+    return layers
+
+
+def test_the_native_form_on_any_number_of_threads(threads):
+    model, lowered = lowered_layers(narrow_layers())
+    names = {kernel.name for kernel in profile(lowered, model.inputs, repeat=1).kernels}
+    assert names >= {"bf16", "int8", "int4"}
+    for count in (1, 2, 3, 8):
+        threads(count)
+        assert_right(model, lowered)
+
+
+def test_the_longest_sum_of_integers_does_not_overflow():
+    x, weight = torch.ones(2, 2**16), torch.ones(2, 2**16)
+    x[1], weight[1] = -1, -1
+    model, lowered = lowered_layers([narrow("int8", x, *weight.shape, weight=weight, bias=None)])
+    torch.testing.assert_close(lowered(*model.inputs)[0], x @ weight.T)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "features"),
+    [(4, ""), (8, "avx2"), (8, "avx2 avxvnni"), (16, "avx512bw"), (16, "avx512vnni avx512bf16")],
+)
+def test_each_form_under_sanitizers(lanes, features, packed_for, tmp_path, monkeypatch):
+    if features and platform.machine() != "x86_64":
+        pytest.skip("needs an x86 compiler")
+    model, lowered = packed_for(lanes)
+    flags = [f"-m{name}" for name in ("fma", *features.split())]
+    flags = flags if features else [f"-DACC_PORTABLE_LANES={lanes}"]
+    program = standalone.build(lowered, tmp_path, ["cc", *flags, *SANITIZERS, "-Wall", "-Werror"])
+    if FEATURES.issuperset(features.split()):
+        standalone.run_with(monkeypatch, program)
+        assert_right(model, lowered)
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("aarch64-linux-gnu-gcc", "qemu-aarch64"))), reason="needs qemu"
+)
+@pytest.mark.parametrize("architecture", ["armv8-a", "armv8.2-a+dotprod"])
+def test_the_neon_forms_under_emulation(architecture, packed_for, tmp_path, monkeypatch):
+    model, lowered = packed_for(4)
+    command = ["aarch64-linux-gnu-gcc", "-static", "-O0", f"-march={architecture}"]
+    standalone.run_with(monkeypatch, "qemu-aarch64", standalone.build(lowered, tmp_path, command))
+    assert_right(model, lowered)
