@@ -8,6 +8,7 @@ the input of each narrow layer, and then goes on from the backend's, which both 
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -79,10 +80,12 @@ def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list
 
 
 def _gross(found: Sequence[agreement.Finding], share_of_largest: float) -> str | None:
-    gross = (
-        f for f in found if f.error_of_largest > share_of_largest and f.share_wrong > verify.FEW
-    )
-    return next((f"{each.where} {each.problem}" for each in gross), None)
+    """The first difference in structure, or of that size and in more than a few values."""
+    for each in found:
+        is_large = each.error_of_largest > share_of_largest and each.share_wrong > verify.FEW
+        if is_large or (math.isinf(each.error) and not each.error_of_largest):
+            return f"{each.where} {each.problem}"
+    return None
 
 
 def _disagreement(backend: str, problem: str, at: Any) -> VerificationError:

@@ -116,6 +116,18 @@ def test_verify_finds_a_kernel_that_is_off_by_less_than_the_rounding(sample, mon
         lower(model, sample(7, 48), precision="int4")
 
 
+def test_verify_finds_a_wrong_pass():
+    def drop_a_bias(module):
+        module.graph.output_node().all_input_nodes[0].update_kwarg("bias", None)
+        module.graph.eliminate_dead_code()
+        return True
+
+    with pytest.raises(VerificationError, match="disagrees with eager"):
+        lower(
+            mlp(), torch.randn(7, 48), precision="int4", edit_passes=lambda m: m.insert(drop_a_bias)
+        )
+
+
 def test_a_large_error_is_a_warning():
     model, x = nn.Linear(48, 80, bias=False), torch.randn(7, 48)
     x[:, 0], model.weight.data[:, 0] = 1e4, 0

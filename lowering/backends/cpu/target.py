@@ -26,7 +26,7 @@ INSTRUCTION_SETS = {
     each.name: each
     for each in (
         NATIVE,
-        InstructionSet("avx512", ("-mavx512f", "-mfma"), "__AVX512F__"),
+        InstructionSet("avx512", ("-mavx512f", "-mavx512bw", "-mfma"), "__AVX512BW__"),
         InstructionSet("avx2", ("-mavx2", "-mfma"), "__AVX2__"),
         InstructionSet("neon", (), "__aarch64__"),
         *(InstructionSet(f"portable{n}", (f"-DACC_PORTABLE_LANES={n}",)) for n in (4, 8, 16)),

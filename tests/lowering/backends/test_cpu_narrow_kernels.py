@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from lowering import lower, profile
-from tests.support import standalone
-from tests.support.odd_layers import OddLayers, narrow, narrow_layers
+from tests.support import races, standalone
+from tests.support.odd_layers import OddLayers, image, narrow, narrow_layers
 
 SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU_INFO = Path("/proc/cpuinfo")
@@ -87,3 +87,18 @@ def test_the_neon_forms_under_emulation(architecture, packed_for, tmp_path, monk
     command = ["aarch64-linux-gnu-gcc", "-static", "-O0", f"-march={architecture}"]
     standalone.run_with(monkeypatch, "qemu-aarch64", standalone.build(lowered, tmp_path, command))
     assert_right(model, lowered)
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_builds_them_too(monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    assert_right(*lowered_layers(narrow_layers()))
+
+
+def test_the_driver_has_no_data_race(tmp_path, monkeypatch):
+    cases = [
+        narrow("int4", torch.randn(37, 70), 50, 70),
+        narrow("int8", image(2, 6, 7, 5), 19, 6, 3, 3, padding=(1, 1)),
+        narrow("bf16", image(2, 6, 7, 5), 19, 6, 3, 3),
+    ]
+    races.check(cases, (2, 5, 64), tmp_path, monkeypatch)

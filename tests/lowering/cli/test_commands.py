@@ -64,6 +64,12 @@ def test_trace_and_shapes(acc):
     assert as_json(acc("shapes torchvision:resnet18 --meta --json"))["flops"] // 10**8 == 36
 
 
+def test_build_in_fewer_bits(acc, tmp_path):
+    (tmp_path / "wide.py").write_text("import torch\nmodel = torch.nn.Linear(32, 16)")
+    acc("build wide.py:model 2x32 --precision int8 -o m.acc")
+    assert [layer.format for layer in load("m.acc").report.layers] == ["int8"]
+
+
 def test_build_then_info_bench_and_report(acc, tmp_path):
     built = acc(f"build {MASKED} -o m.acc -d 0=batch:4")
     assert "verifying against eager" in built.stderr and "wrote m.acc" in built.stdout

@@ -7,9 +7,11 @@
 
 #include "../vec.h"
 
-#ifndef __OPTIMIZE__  // under a sanitizer, a copy of each function in each tile takes a minute
+// In the forms that are there to be checked, a copy of each function in each tile takes a minute to
+// compile.
+#if !defined(__OPTIMIZE__) || defined(ACC_PORTABLE_LANES)
 #undef INLINE
-#define INLINE static inline
+#define INLINE static __attribute__((noinline, unused))
 #endif
 
 typedef uint32_t word __attribute__((may_alias));
