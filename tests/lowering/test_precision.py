@@ -98,9 +98,12 @@ def test_optimize_takes_it():
 
 
 def test_a_deep_model_is_verified_though_its_roundings_drift():
-    layer = nn.TransformerEncoderLayer(64, 4, 128, activation="gelu", batch_first=True)
-    model, x = nn.Sequential(*(copy.deepcopy(layer) for _ in range(4))), torch.randn(4, 64, 64)
-    assert set(formats(lower(model, x, precision="int8"))) == {"int8"}
+    blocks = [(nn.Linear(32, 32), nn.GELU(), nn.LayerNorm(32)) for _ in range(8)]
+    model, x = nn.Sequential(*(layer for block in blocks for layer in block)), torch.randn(4096, 32)
+    lowered = lower(model, x, precision="int8")
+    in_torch = lower(model, x, precision="int8", min_partition_size=100, verify=False)
+    assert formats(lowered) == formats(in_torch) == ["int8"] * 8
+    assert not compare(in_torch, lowered, [x], tolerance=1e-3)
 
 
 @pytest.mark.parametrize("sample", [torch.randn, torch.zeros])
