@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch import Tensor, fx, nn
 from acc import arguments
 from acc.capture import session
 from acc.capture.options import Options
-from acc.capture.python import checks
+from acc.capture.python import checks, reach
 from acc.capture.record import extensions, spellings
-from acc.errors import AccError
+from acc.errors import AccError, TraceError
 from acc.ir import facts, structure
+from acc.ir.source import Source
+from acc.torch_private import SUBCLASS_UNDER_A_MODE
 from acc.traced import TracedModule
 
 __all__ = ["trace"]
@@ -71,9 +74,7 @@ def trace(
         replay=dont_retrace_gm,
         concrete=dict(concrete_args or {}),
     )
-    call = arguments.prepare(mod, sample_inputs, sample_kwargs)
-    with session.blame_settled(*call):
-        traced, _ = record(*call, options)
+    traced, _ = record(*arguments.prepare(mod, sample_inputs, sample_kwargs), options)
     removed = {"assert": remove_assertions, "raise": remove_exceptions}
     if any(node in facts.check for node in traced.graph.nodes):
         checks.remove_checks(traced, [kind for kind, wanted in removed.items() if wanted])
@@ -94,8 +95,23 @@ def record(
             f"the sample has no tensor, and the model fails on it: {error}",
             "pass tensors, not their shapes; torch.from_numpy converts an array",
         ) from error
+    except RuntimeError as error:
+        if SUBCLASS_UNDER_A_MODE not in str(error):
+            raise
+        raise TraceError(
+            "the model calls the constructor of a tensor subclass, which torch does not allow "
+            "while it is traced",
+            _last_users_line(error),
+            "make that tensor outside forward",
+        ) from error
     traced = TracedModule(captured.graph, captured.attributes, captured.convention)
     if options.normalize and extensions.apply_node_mappers(traced, options.blocked):
         traced.delete_all_unused_submodules()
         traced.recompile()
     return traced, captured.written
+
+
+def _last_users_line(error: Exception) -> Source | None:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    theirs = (Source(c.co_filename, n, c.co_name) for c, n in reversed(frames) if reach.is_users(c))
+    return next(theirs, None)

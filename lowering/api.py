@@ -10,7 +10,6 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from acc import arguments
-from acc.capture import session
 from acc.capture.options import Options
 from lowering.artifact import archive
 from lowering.artifact.recipe import Recipe, Settings
@@ -109,8 +108,7 @@ def lower(
     chosen = making.backend_for(model, (args, kwargs), settings)
     options, reads = Options(leaves=leaves, rewrite_all=True), Reads(model, ignored=["training"])
     with plain(), at_work("lowering the model"):
-        with session.blame_settled(model, args, kwargs):
-            traced = making.trace(model, args, kwargs, replace(options, observer=reads.observer))
+        traced = making.trace(model, args, kwargs, replace(options, observer=reads.observer))
         making.settle(reads, traced.graph, written=False)
         keys = state_keys(model, traced.graph)
         variant = making.variant_of(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,17 +12,14 @@ from torch import Tensor, fx, nn
 
 from acc.calls.convention import Convention, State
 from acc.calls.patterns import pattern_of, tensor_patterns
-from acc.calls.stand_ins import module_behind
 from acc.capture import patches, settle
 from acc.capture.options import Options
-from acc.capture.python import reach
 from acc.capture.run import Run
 from acc.capture.state.backups import Backups, PythonRng, rng_preserved
 from acc.capture.state.settings import settings_preserved
 from acc.capture.state.snapshot import Change, Snapshot
-from acc.errors import AccError, TraceError
+from acc.errors import TraceError
 from acc.ir import facts, metadata, structure
-from acc.ir.source import Source
 
 
 @dataclass
@@ -66,40 +62,6 @@ def undone(model: Any, written: Iterable[Tensor], *, draws: bool = True) -> Iter
             backups.save(tensor)
         with torch.no_grad():
             yield
-
-
-@contextlib.contextmanager
-def blame_settled(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[None]:
-    """Around a trace. An error that eager does not raise is the tracer's, and not the model's."""
-    try:
-        yield
-    except AccError:
-        raise
-    except Exception as error:
-        if not _runs(model, args, kwargs):
-            raise
-        frames = traceback.walk_tb(error.__traceback__)
-        theirs = [(frame.f_code, line) for frame, line in frames if reach.is_users(frame.f_code)]
-        raise TraceError(
-            f"the model runs in eager, and fails under the tracer: {type(error).__name__}: {error}",
-            next((Source(code.co_filename, n, code.co_name) for code, n in reversed(theirs)), None),
-            "put the module that makes this call in leaf_module_list",
-        ) from error
-
-
-def _runs(model: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    module = module_behind(model)
-    try:
-        args, kwargs = structure.map_leaves((args, kwargs), lambda leaf: leaf)
-        written = [
-            *structure.tensors_in((args, kwargs)),
-            *(module.buffers() if module is not None else ()),
-        ]
-        with undone(model, written):
-            model(*args, **kwargs)
-    except Exception:
-        return False
-    return True
 
 
 class _Session:

@@ -22,6 +22,8 @@ no_dispatch_modes = torch._C._DisableTorchDispatch
 any_autocast = torch._C._is_any_autocast_enabled
 addmm_activation = torch._addmm_activation  # a GEMM with cuBLAS's ReLU or GELU epilogue
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank
+# In the error of `Subclass(...)` under any dispatch mode.
+SUBCLASS_UNDER_A_MODE = "already associated to a python object"
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # in a module's `__dict__`
 ScriptMethod = torch._C.ScriptMethod
 OpOverload = torch._ops.OpOverload

@@ -122,12 +122,12 @@ def test_a_library_may_pass_its_usual_keywords(tmp_path):
                 fast(x, **other)
 
 
-def test_what_fails_under_the_tracer_alone_is_not_blamed_on_the_model():
+def test_a_tensor_subclass_made_in_forward_is_refused_by_name():
     def model(q, k):
         return F.scaled_dot_product_attention(q, k, k, causal_lower_right(3, 7))
 
     sample = torch.randn(1, 2, 3, 8), torch.randn(1, 2, 7, 8)
-    with pytest.raises(TraceError, match=r"(?s)runs in eager.*causal_lower_right"):
+    with pytest.raises(TraceError, match=r"(?s)tensor subclass.*causal_lower_right"):
         lower(model, sample)
     assert_close(optimize(model)(*sample), model(*sample))
     with pytest.raises(RuntimeError) as caught:
