@@ -165,23 +165,27 @@ def bounds(size: Size, known: Mapping[Size, Bounds]) -> Bounds:
     if is_static(size := simplest(size)):
         return size, size
     scale, core, offset = in_parts(size)
-    found = _by_structure(core, known)
+    seen: dict[Size, Bounds] = {}  # a size that was padded and halved in turn repeats its parts
+    found = _by_structure(core, known, seen)
     scaled = _on_intervals("add", _on_intervals("mul", found, (scale, scale)), (offset, offset))
     # Multiplied out, (h - 2) * (w - 2) is no longer seen to be positive.
-    return scaled if size == core else _within(scaled, _by_structure(size, known))
+    return scaled if size == core else _within(scaled, _by_structure(size, known, seen))
 
 
-def _by_structure(size: Size, known: Mapping[Size, Bounds]) -> Bounds:
+def _by_structure(size: Size, known: Mapping[Size, Bounds], seen: dict[Size, Bounds]) -> Bounds:
+    if size in seen:
+        return seen[size]
     if is_static(size := simplest(size)):
         return size, size
     if size.is_Symbol:
         return known.get(size, (0 if size.is_nonnegative else -math.inf, math.inf))
     name, operands = _operation(size)
-    parts = (_by_structure(operand, known) for operand in operands)
+    parts = (_by_structure(operand, known, seen) for operand in operands)
     found = functools.reduce(functools.partial(_on_intervals, name), parts)
     if size.is_Add and (split := _less_remainders(size)):
-        found = _within(found, _on_intervals("add", _by_structure(split[0], known), split[1]))
-    return _within(found, known.get(size, found))
+        found = _within(found, _on_intervals("add", _by_structure(split[0], known, seen), split[1]))
+    seen[size] = _within(found, known.get(size, found))
+    return seen[size]
 
 
 @functools.lru_cache(4096)

@@ -129,3 +129,10 @@ def test_gpt2_takes_a_cache_of_any_length():
     for sizes in ((1, 5), (3, 2)):
         expected = model(**call(*sizes)).logits
         torch.testing.assert_close(fast(**call(*sizes)).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_sizes_that_are_padded_and_halved_in_turn_build():
+    swin = torchvision.models.SwinTransformer([4, 4], 8, [1, 1, 1, 1], [1, 1, 1, 1], [7, 7]).eval()
+    fast = lower(swin, torch.randn(2, 3, 64, 64), backend="reference", dynamic_shapes=True)
+    x = torch.randn(3, 3, 64, 64)
+    torch.testing.assert_close(fast(x), swin(x), rtol=1e-4, atol=1e-4)
