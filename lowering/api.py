@@ -116,7 +116,7 @@ def lower(
         )
         if verify:
             making.verify_variant(model, variant, (args, kwargs), traced.written)
-    warn_if_mostly_pytorch(variant.code.built, settings, args, kwargs)
+    warn_if_mostly_pytorch(variant.code.built, settings)
 
     def retrace(model: Any, args: list[Any], kwargs: dict[str, Any]) -> Recipe:
         with plain():

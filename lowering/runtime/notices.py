@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
+from torch import fx
+
+from acc import acc_ops
 from acc.ir import facts, metadata
 from acc.ir.source import Source
 from lowering.artifact.recipe import Settings
 from lowering.build.pipeline import Built
-from passes import shape_prop_pass
-from passes.core import derived
+from passes.core import analysis
 
+# The dims of an operand that each element of a product sums over.
+_DEPTHS = {"weight": slice(1, None), "other": slice(-2, -1), "key": slice(-2, -1)}
 _PATIENCE = 2.0  # seconds before a build shows itself
 
 
@@ -52,14 +56,11 @@ def at_work(what: str) -> Iterator[None]:
         thread.join()
 
 
-def warn_if_mostly_pytorch(built: Built, settings: Settings, args: Any, kwargs: Any) -> None:
-    """By arithmetic where that can be counted, and otherwise by ops."""
+def warn_if_mostly_pytorch(built: Built, settings: Settings) -> None:
     plan = built.stitched.plan
     if not plan.reasons or settings.leave_to_pytorch:
         return
-    with contextlib.suppress(Exception):  # not every op runs on meta tensors
-        shape_prop_pass(built.optimized, *args, **kwargs)
-    work = {n: 1 + (derived.info[n].flops if n in derived.info else 0) for n in plan.places}
+    work = {node: _work(node) for node in plan.places}
     left = sum(work[node] for node in plan.reasons)
     taken = sum(work[node] for partition in plan.partitions for node in partition.nodes)
     if left > taken:
@@ -70,3 +71,16 @@ def warn_if_mostly_pytorch(built: Built, settings: Settings, args: Any, kwargs: 
             f"will be little faster; its `report` lists the ops. The largest is {name}, since "
             f"{plan.reasons[node]}\n  at {facts.source[node]}"
         )
+
+
+def _work(node: fx.Node) -> int:
+    """About how many multiply-adds. Nothing is run to count them: a call may have effects."""
+    if not metadata.is_tensor(node):
+        return 1
+    elements = max(math.prod(metadata.of_tensor(node).shape), 1)
+    for name, depth in _DEPTHS.items():
+        operand = analysis.argument(node, name)
+        if metadata.is_tensor(operand) and node.target is not acc_ops.embedding:
+            if name != "other" or node.target is acc_ops.matmul:
+                return elements * max(math.prod(metadata.of_tensor(operand).shape[depth]), 1)
+    return elements

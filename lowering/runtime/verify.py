@@ -81,8 +81,7 @@ class _Trial:
     chance: float = 0.0  # the share of a tensor's values that may differ
 
     def _undone(self) -> AbstractContextManager[None]:
-        is_random = any(map(draws, self.graph.graph.nodes))
-        return session.undone(self.model, self.written, draws=is_random)
+        return session.undone(self.model, self.written, draws=may_draw(self.graph))
 
     def outcome(self, form: Callable[..., Any]) -> Outcome:
         with self._undone():
@@ -222,15 +221,17 @@ def findings(
     return [f for f in found if not is_drawn(f.where)] + [f for f in shapes if is_drawn(f.where)]
 
 
-def draws(node: fx.Node) -> bool:
-    return bool(metadata.traits(node) & Trait.RANDOM) or node in facts.random
+def may_draw(graph: TracedModule) -> bool:
+    """A call that is no acc op may draw on other calls than the sample."""
+    return any(metadata.traits(node) & (Trait.RANDOM | Trait.OPAQUE) for node in graph.graph.nodes)
 
 
 def _drawn(graph: TracedModule) -> Callable[[str], bool] | None:
     """Which parts of an outcome a draw reaches. It fills memory in order, so layout matters."""
     random: set[fx.Node] = set()
     for node in graph.graph.nodes:
-        if draws(node) or not random.isdisjoint(node.all_input_nodes):
+        draws = metadata.traits(node) & Trait.RANDOM or node in facts.random
+        if draws or not random.isdisjoint(node.all_input_nodes):
             random.add(node)
     convention = graph.convention
     if not random or graph not in derived.shape_env:  # a mere trace draws as eager does

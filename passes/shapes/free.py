@@ -9,24 +9,29 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from acc import acc_ops
 from acc.calls.patterns import ContainerPattern, Pattern, TensorPattern
-from acc.ir import structure
+from acc.ir import metadata, structure
 from acc.traced import TracedModule
 from passes.shapes import equations, sizes
 from passes.shapes.dynamic import FreeSizes, input_nodes, input_shapes
 from passes.shapes.env import Condition, Shaped, ShapeEnv
-from passes.shapes.inference import infer_graph, shape_of, symbolic
+from passes.shapes.inference import infer_graph, infer_nodes, shape_of, sizes_in, symbolic
 from passes.shapes.sizes import Shape, Size
 from passes.shapes.strides import hold_strides
 
 _REACH = 256  # how far from the sample another value of a size is looked for
+
+# Of a tensor's count of elements. Windows that are padded in three dims, again and again, pass it
+MAX_FORMULA = 1500
 
 
 def infer_module(
@@ -40,20 +45,52 @@ def infer_module(
         return env, shapes
     shapes, strided = _own_symbols(traced, spec, env), layout_dependent()
     while True:
-        infer_graph(traced.graph, env, input_nodes(traced.graph, shapes))
+        tangled = _infer_unless_tangled(traced.graph, env, input_nodes(traced.graph, shapes))
         trial = env.scratch()
-        for node in strided:
-            hold_strides(trial, node)
-        for node in traced.graph.nodes:
-            for a, b in _meant_to_agree(node):
-                if sizes.symbols_in(a) and sizes.symbols_in(b) and env.sample(a) == env.sample(b):
-                    trial.record(Condition("eq", a, b))
-        if not (solution := _solution(traced.graph, trial)):
+        solution: equations.Solution = {symbol: env.samples[symbol] for symbol in tangled}
+        if not (solution := solution or _ties_and_pins(traced.graph, trial, strided)):
             return env, shapes
         shapes = [tuple(sizes.substituted(size, solution) for size in shape) for shape in shapes]
         env = ShapeEnv()
         for symbol in (symbol for symbol in trial.ranges if symbol not in solution):
             env.symbol(symbol.name, trial.samples[symbol], _least(symbol, shapes))
+
+
+def _infer_unless_tangled(graph: fx.Graph, env: ShapeEnv, inputs: dict[fx.Node, Shape]) -> set[Any]:
+    """Stops at a size whose formula is too long to reason about, and returns the symbols to pin."""
+    for node in graph.nodes:
+        infer_nodes([node], env, inputs)
+        factors = [size for size in sizes_in(symbolic(node)) if isinstance(size, sympy.Expr)]
+        if metadata.is_tensor(node) and _multiplied(factors)[1] > MAX_FORMULA:
+            rounded = sizes.symbols_in(*(f for size in factors for f in size.atoms(sympy.Function)))
+            if tangled := rounded & env.ranges.keys() - env.data_dependent:
+                return tangled
+    return set()
+
+
+@functools.lru_cache(4096)
+def _extent(size: sympy.Basic) -> tuple[int, int]:
+    """About how many terms, and how many symbols and operations, it has when multiplied out."""
+    if size.is_Mul:
+        return _multiplied(size.args)
+    parts = list(map(_extent, size.args))
+    return sum(terms for terms, _ in parts) if size.is_Add else 1, 1 + sum(n for _, n in parts)
+
+
+def _multiplied(factors: Iterable[sympy.Basic]) -> tuple[int, int]:
+    parts = list(map(_extent, factors))
+    terms = math.prod(own for own, _ in parts)
+    return terms, sum(length * terms // own for own, length in parts)
+
+
+def _ties_and_pins(graph: fx.Graph, env: ShapeEnv, strided: list[fx.Node]) -> equations.Solution:
+    for node in strided:
+        hold_strides(env, node)
+    for node in graph.nodes:
+        for a, b in _meant_to_agree(node):
+            if sizes.symbols_in(a) and sizes.symbols_in(b) and env.sample(a) == env.sample(b):
+                env.record(Condition("eq", a, b))
+    return _solution(graph, env)
 
 
 def _meant_to_agree(node: fx.Node) -> Iterable[tuple[Size, Size]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import sympy
@@ -71,7 +71,11 @@ def _shaped_in(value: Any) -> list[Shaped]:
 
 def infer_graph(graph: fx.Graph, env: ShapeEnv, inputs: Mapping[fx.Node, Shape]) -> None:
     """Give every node its symbolic result. Inputs not in `inputs` have their sample's shape."""
-    for node in graph.nodes:
+    infer_nodes(graph.nodes, env, inputs)
+
+
+def infer_nodes(nodes: Iterable[fx.Node], env: ShapeEnv, inputs: Mapping[fx.Node, Shape]) -> None:
+    for node in nodes:
         if node in inputs:
             derived.symbolic[node] = Shaped(inputs[node], metadata.of_tensor(node).dtype)
             continue

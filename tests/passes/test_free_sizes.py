@@ -136,3 +136,11 @@ def test_sizes_that_are_padded_and_halved_in_turn_build():
     fast = lower(swin, torch.randn(2, 3, 64, 64), backend="reference", dynamic_shapes=True)
     x = torch.randn(3, 3, 64, 64)
     torch.testing.assert_close(fast(x), swin(x), rtol=1e-4, atol=1e-4)
+
+
+def test_sizes_whose_formulas_grow_without_bound_are_pinned():
+    stages = [2, 2, 2, 2], [1, 1, 1, 1]
+    swin = torchvision.models.video.SwinTransformer3d([2, 4, 4], 8, *stages, [8, 7, 7]).eval()
+    fast = lower(swin, torch.randn(2, 3, 16, 32, 32), backend="reference", dynamic_shapes=True)
+    x = torch.randn(3, 3, 16, 32, 32)
+    torch.testing.assert_close(fast(x), swin(x), rtol=1e-4, atol=1e-4)

@@ -21,7 +21,7 @@ from acc.traced import TracedModule
 from lowering.kit import door
 from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Program, Variant, WeightError
-from lowering.runtime.verify import draws
+from lowering.runtime.verify import may_draw
 from passes.core import derived
 
 MAX_PINNED_NUMBERS, MAX_VALUE_GUARDS, MAX_NODES = 16, 256, 50_000  # of one variant
@@ -149,7 +149,7 @@ def _value_guards(graph: TracedModule) -> dict[str, Cause]:
 
 
 def _generators_of(graph: TracedModule) -> list[torch.Generator]:
-    if not any(map(draws, graph.graph.nodes)):
+    if not may_draw(graph):
         return []
     own = [value for value in graph.objects().values() if isinstance(value, torch.Generator)]
     return [torch.default_generator, *torch.cuda.default_generators, *own]

@@ -52,7 +52,7 @@ def test_a_model_in_half_is_converted_whole():
     ("model", "why"),
     [
         (lambda x: x.sin().digamma().cos(), "digamma runs in PyTorch"),
-        (lambda x: x.exp() * x.sum().item(), "computed at run time"),
+        (lambda x: x.exp()[: (x >= 0).sum().item()] * 2, "work to do between its partitions"),
     ],
 )
 def test_the_report_says_why_a_call_is_not_captured(model, why):
