@@ -23,8 +23,10 @@ def is_intercepted() -> bool:
     return bool(_dispatch_modes() or _jit_state() or forward_ad._current_level >= 0)
 
 
-def has_dispatch_mode() -> bool:
-    return bool(_dispatch_modes())
+def is_making_a_graph() -> bool:
+    """As `make_fx` does. Other dispatch modes only watch the ops that there are."""
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) for key in (keys.PROXY, keys.FUNCTIONAL))
 
 
 def is_faking() -> bool:

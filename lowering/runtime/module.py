@@ -101,7 +101,7 @@ class LoweredModule(Convertible):
             )
         if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
             raise inference_only("a tangent was given to")
-        return ambient.has_dispatch_mode()
+        return ambient.is_making_a_graph()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the graph and the weights to one file for `load`, whole or not at all."""

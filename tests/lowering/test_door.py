@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from acc.errors import GuardError, TraceError, UsageError
 from lowering import load, lower, optimize, stats
@@ -133,3 +134,11 @@ def test_a_tensor_subclass_made_in_forward_is_refused_by_name():
     with pytest.raises(RuntimeError) as caught:
         lower(torch.mm, sample)
     assert not isinstance(caught.value, TraceError)
+
+
+def test_a_lowered_module_stays_native_under_a_mode_that_only_watches(model):
+    fast = lower(model, x := torch.randn(2, 8))
+    with FlopCounterMode(display=False) as counter:
+        result = fast(x)
+    assert counter.get_total_flops() == 0
+    assert_close(result, model(x))
