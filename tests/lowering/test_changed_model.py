@@ -226,6 +226,7 @@ def test_leaving_most_of_the_work_to_pytorch_is_a_warning():
 def test_an_lstm_is_packed_again_after_a_write_and_not_after_an_eager_call(caplog):
     model, x = nn.LSTM(8, 8).eval(), torch.randn(5, 2, 8)
     fast = lower(model, x)
+    caplog.clear()
     with caplog.at_level("DEBUG", "acc.progress"):
         assert_close(model(x), fast(x))
         assert not caplog.records

@@ -136,6 +136,7 @@ def test_a_tensor_subclass_made_in_forward_is_refused_by_name():
     assert not isinstance(caught.value, TraceError)
 
 
+@pytest.mark.filterwarnings("ignore:a global hook")
 def test_a_lowered_module_stays_native_under_a_mode_that_only_watches(model):
     fast = lower(model, x := torch.randn(2, 8))
     with FlopCounterMode(display=False) as counter:
