@@ -30,9 +30,11 @@ def stored_weights(arrays: Sequence[Given], weights: Weights) -> list[Tensor]:
         block = allocate(total)
         block[::1024].zero_()  # threads take the page faults far apart, and not each other's
         for array, start in zip(group, starts, strict=True):
-            tensor, place = array.source(weights), block[start : start + _length(array)]
+            if (tensor := weights.find(array.source.recipe)) is None:  # else it is folded already
+                tensor = array.source(weights)
+            place = block[start : start + _length(array)]
             stored[array] = place.view(array.dtype).view(tensor.shape).copy_(tensor)
-    for array in filter(_is_large, arrays):
+    for array in arrays:
         weights.keep(array.source.recipe, stored[array])
     return [stored[array] for array in arrays]
 
