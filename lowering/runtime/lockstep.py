@@ -52,7 +52,7 @@ def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list
         verify.verify(model, in_torch, graph, None, name, call, written)
 
     def outcome(form: Any, call: verify.Call) -> verify.Outcome:
-        is_random = any(map(verify.draws, graph.graph.nodes))
+        is_random = verify.may_draw(graph)
         with session.undone(model, [*written, *structure.tensors_in(call)], draws=is_random):
             return agreement.outcome(form, *call)
 
