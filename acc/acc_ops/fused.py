@@ -75,31 +75,6 @@ def _rounded(
 
 
 @acc_op()
-def narrow_conv2d(
-    *,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    groups: int,
-    format: str,
-    residual: Tensor | None = None,
-    activation: Activation | None = None,
-) -> Tensor:
-    """Each image has a scale, or each pixel if the kernel sees no other."""
-    is_pointwise = weight.shape[2:] == (1, 1) and not any(padding)
-    x, w = _rounded(format, input, (-3,) if is_pointwise else (-3, -2, -1), weight, bias)
-    scale = x.scale[..., :: stride[0], :: stride[1]]
-    sums = F.conv2d(x.codes, w.codes, None, stride, padding, dilation, groups)
-    product = sums * w.scale.view(-1, 1, 1) * scale
-    return _epilogue(
-        product if bias is None else product + bias[:, None, None], residual, activation
-    )
-
-
-@acc_op()
 def narrow_linear(
     *,
     input: Tensor,

@@ -14,14 +14,13 @@ from torch import Tensor, fx
 from acc import acc_ops as ops
 from acc.ir import rounding
 from lowering.backends.cpu import toolchain
-from lowering.backends.cpu.converters import costs, layers
+from lowering.backends.cpu.converters import layers, narrow_convolutions
 from lowering.backends.cpu.converters.cpu_builder import NO_AXIS, CpuBuilder, axis, backend
 from lowering.loops import views
 from lowering.loops.arrays import Array
 from lowering.loops.ops import labelled
 from lowering.loops.ops.pointwise import activated
 from passes.core import analysis
-from passes.core.builder import env_of
 from passes.core.rewrite import require
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of
@@ -78,7 +77,6 @@ class NarrowFormat:
     unit: int  # channels are padded to a multiple of it
     bytes: int  # that so many weights take
     header: int  # bytes for each output
-    for_convolutions: str
 
     def packed(self, b: CpuBuilder, weight: Array, panel: int) -> Array:
         out_channels, channels, *kernel = weight.shape
@@ -88,38 +86,29 @@ class NarrowFormat:
 
 
 NARROW_FORMATS = {
-    "bf16": NarrowFormat(_pack_bf16, "bf16", 2, 4, 0, "bf16"),
-    "int8": NarrowFormat(_pack_int8, "int8", 4, 4, 8, "int8"),
-    "int4": NarrowFormat(_pack_int4, "int8", rounding.GROUP, rounding.GROUP // 2 + 2, 8, "int8"),
+    "bf16": NarrowFormat(_pack_bf16, "bf16", 2, 4, 0),
+    "int8": NarrowFormat(_pack_int8, "int8", 4, 4, 8),
+    "int4": NarrowFormat(_pack_int4, "int8", rounding.GROUP, rounding.GROUP // 2 + 2, 8),
 }
 
 
 def _format_for(layer: fx.Node, precision: str) -> str:
     """The batch size has no say, or a row's result would depend on what it was sent with."""
     out_channels, channels, *kernel = shape_of(analysis.argument(layer, "weight"))
-    name = NARROW_FORMATS[precision].for_convolutions if kernel else precision
+    if kernel:
+        return narrow_convolutions.format_for(layer, precision)
+    name = precision
     chosen, vectors = NARROW_FORMATS[name], toolchain.toolchain().vectors
     speedup = vectors.speedups[chosen.tile]
     require(name != "bf16" or speedup > 1, "this processor has no instruction for bf16")
     refusal = _fits_the_kernels(layer, name)
     require(refusal is None, str(refusal))
     require(min(channels, out_channels) >= _LEAST_CHANNELS, "it has few inputs or outputs")
-    window = kernel, layer.kwargs.get("stride"), layer.kwargs.get("dilation")
-    if window == ([3, 3], (1, 1), (1, 1)) and math.gcd(channels, out_channels) % vectors.lanes == 0:
-        env = env_of(layer.graph.owning_module)
-        height, width = (env.sample(size) or 0 for size in shape_of(layer)[-2:])
-        direct = costs.Direct(speedup, chosen.bytes / chosen.unit)
-        tile = costs.winograd_tile(1, height, width, channels, out_channels, direct)
-        require(tile is None, "Winograd's algorithm is faster")
     return name
 
 
 def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:
     format, shape = format or layer.kwargs["format"], shape_of(analysis.argument(layer, "weight"))
-    if layer.kwargs.get("groups", 1) != 1:
-        return "it has groups"
-    if len(shape) > 2 and NARROW_FORMATS[format].for_convolutions != format:
-        return f"{format} is for linear layers"
     if NARROW_FORMATS[format].tile == "int8" and math.prod(shape[1:]) > _MOST_DEPTH:
         return "its sums could overflow"
     return None
@@ -159,26 +148,3 @@ def _linear(
     clamp, rest = layers.split_activation(activation)
     shape = (*input.shape[:-1], weight.shape[0])
     return activated(_layer(b, format, image, weight, axes, shape, clamp=clamp, **added), rest)
-
-
-@backend.converter(ops.narrow_conv2d, requires=_IS_A_LAYER)
-@labelled
-def _convolution(
-    b: CpuBuilder,
-    *,
-    input: Array,
-    weight: Array,
-    bias: Array | None,
-    format: str,
-    residual: Array | None,
-    activation: Any,
-    **window: Any,
-) -> Array:
-    image, places = layers.batched(input, weight), b.result.shape[-2:]
-    options = (window[name] for name in ("stride", "padding", "dilation"))
-    axes = layers.axes(image.shape[1:3], places, weight.shape[2:], *options)
-    clamp, rest = layers.split_activation(activation)
-    shape = (image.shape[0], *places, weight.shape[0])
-    added = {"bias": bias, "residual": residual and layers.batched(residual, weight)}
-    result = _layer(b, format, image, weight, axes, shape, clamp=clamp, **added)
-    return activated(views.reshaped(views.moved(result, -1, 1), b.result.shape), rest)

@@ -64,7 +64,7 @@ typedef struct {
 // acc_bf16, acc_int8, acc_int4
 //                weights as in narrow/narrow.h, for one group and no z
 extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise, acc_bf16, acc_int8,
-    acc_int4;
+    acc_int4, acc_conv_bf16, acc_conv_int8;
 typedef struct {
   acc_view input;             // [batch][z][y][x][channel]
   acc_view residual, output;  // [pixel][channel]; they may be the same memory
