@@ -31,7 +31,9 @@ def scaled_dot_product_attention(
             query, key, value, attn_mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
         )
     assert not is_causal and not enable_gqa
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    wide = torch.promote_types(query.dtype, torch.float32)  # only scaled scores need fit in half
+    factor = query.shape[-1] ** -0.5 if scale is None else scale
+    scores = (query.to(wide) @ key.to(wide).mT * factor).to(query.dtype)
     if attn_mask is not None:
         is_boolean = attn_mask.dtype == torch.bool
         scores = scores.where(attn_mask, -math.inf) if is_boolean else scores + attn_mask

@@ -20,8 +20,9 @@ from acc.ir import metadata
 from passes.core import analysis
 from passes.core.analysis import argument, dtype_of, is_call, is_reshape, same_shape
 from passes.core.builder import ops
-from passes.core.rewrite import require, require_wide_float, rule
+from passes.core.rewrite import require, rule
 from passes.optimize import masks
+from passes.optimize.halves import before_rounding, before_widening, require_one_float
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
 
@@ -29,12 +30,16 @@ _sdpa = ops.scaled_dot_product_attention
 _MAX_TERMS = 4
 
 
-@rule(
-    lambda scores, dim, dtype, value: ops.matmul(
-        input=ops.softmax(input=scores, dim=dim, dtype=dtype), other=value
-    )
-)
-def attention(root: fx.Node, scores: Any, dim: int, dtype: Any, value: Any) -> Any:
+@rule(lambda shares, value: ops.matmul(input=shares, other=value))
+def attention(root: fx.Node, shares: Any, value: Any) -> Any:
+    """Half scores may be widened for the softmax, and its result rounded again."""
+    if not is_call(softmax := before_rounding(shares), ops.softmax):
+        return None
+    scores, dim = before_widening(argument(softmax, "input")), argument(softmax, "dim")
+    steps = (shares, softmax, argument(softmax, "input"))
+    require(all(len(step.users) == 1 for step in steps), "the shares have another user")
+    require(not any(map(analysis.is_ordered, steps)), "it touches memory that changes")
+    require(dtype_of(softmax) in (dtype_of(root), torch.float32), "the softmax has another dtype")
     rank = symbolic(scores).rank
     require(rank >= 2 and dim % rank == rank - 1, "the softmax is not over the keys")
     visible, unmasked = _hidden_by(scores)
@@ -45,7 +50,7 @@ def attention(root: fx.Node, scores: Any, dim: int, dtype: Any, value: Any) -> A
     require(same_shape(product, scores), "the mask is larger than the scores")
     query, keys = argument(product, "input"), argument(product, "other")
     require(all(symbolic(x).rank == rank for x in (query, keys, value)), "the ranks differ")
-    require_wide_float(root, query, keys, value, scores)
+    require_one_float(root, query, keys, value, scores)
 
     terms = [_term(step, below, product) for step, below in itertools.pairwise(path)]
     terms = [term for term in reversed(terms) if term is not None]
@@ -120,7 +125,7 @@ def scale_of_query_or_key(root: fx.Node, scale: Any, **arguments: Any) -> Any:
             features = shape_of(scaled)[-1]
             require(len(scaled.users) == 1, f"{scaled.name} has another user")
             require(not isinstance(scale, fx.Node) and sizes.is_static(features), "it is dynamic")
-            require_wide_float(root, argument(scaled, "input"))
+            require_one_float(root, argument(scaled, "input"))
             scale = factor * (max(features, 1) ** -0.5 if scale is None else scale)
             return _sdpa(**arguments | {role: argument(scaled, "input")}, scale=scale)
     return None

@@ -4,13 +4,15 @@
 
 Batch norm is the case s = weight / sqrt(var + eps), t = bias - mean * s. The new weights are
 nodes like any other, so no rewrite looks at a weight's value, and a layer's other users keep
-the old ones. Half precision is left alone, where the scaled weights could overflow or vanish.
+the old ones. Half weights are folded in float32, and rounded once. Batch norm brings a layer's
+outputs near 1; no other scale is folded into float16, where the weights could vanish.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from acc.ir import facts, metadata
@@ -19,6 +21,7 @@ from passes.core.analysis import dtype_of, is_call, is_constant, same_shape
 from passes.core.builder import ops
 from passes.core.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.optimize import move_views
+from passes.optimize.halves import cast, require_one_float, widened
 from passes.optimize.simplify import VIEW_RULES
 from passes.shapes.inference import shape_of, symbolic
 
@@ -33,7 +36,7 @@ def _channel_dim(layer: Any, root: fx.Node) -> int:
         is_constant(layer.kwargs["weight"]) and is_constant(layer.kwargs["bias"]),
         "the weights change",
     )
-    require_wide_float(root, layer)
+    require_one_float(root, layer, layer.kwargs["weight"])
     require(analysis.is_dense(layer.kwargs["weight"]), "the weight is sparse")
     weight_rank = symbolic(layer.kwargs["weight"]).rank
     bias = layer.kwargs["bias"]
@@ -42,11 +45,18 @@ def _channel_dim(layer: Any, root: fx.Node) -> int:
     return int(1 - weight_rank)
 
 
-def _folded(layer: Any, scale: Any, shift: Any, **replaced: Any) -> Any:
-    """`scale` and `shift` are vectors of one value per channel, or None."""
-    weight, bias = layer.kwargs["weight"], layer.kwargs["bias"]
+def _with(layer: Any, weight: Any, bias: Any) -> Any:
+    rounded = {"weight": cast(weight, dtype_of(layer)), "bias": cast(bias, dtype_of(layer))}
+    folded = layer.target(**layer.kwargs | rounded)
+    metadata.set_source(folded, facts.source[layer])
+    return folded
+
+
+def _folded(layer: Any, scale: Any, shift: Any) -> Any:
+    """`scale` and `shift` are wide vectors of one value per channel, or None."""
+    weight, bias = layer.kwargs["weight"], widened(layer.kwargs["bias"])
     if scale is not None:
-        shape = shape_of(weight)
+        weight, shape = widened(weight), shape_of(weight)
         ones = (1,) * (len(shape) - 2)
         if layer.target in _TRANSPOSED:  # the weight is (groups * inputs, outputs, ...)
             groups = layer.kwargs["groups"]
@@ -60,9 +70,7 @@ def _folded(layer: Any, scale: Any, shift: Any, **replaced: Any) -> Any:
         bias = bias and ops.mul(input=bias, other=scale)
     if shift is not None:
         bias = shift if bias is None else ops.add(input=bias, other=shift)
-    folded = layer.target(**layer.kwargs | {"weight": weight, "bias": bias} | replaced)
-    metadata.set_source(folded, facts.source[layer])
-    return folded
+    return _with(layer, weight, bias)
 
 
 @rule(ops.batch_norm)
@@ -78,6 +86,7 @@ def batch_norm_as_affine(root: fx.Node, input: Any, **statistics: Any) -> Any:
     """With no layer to fold into, the square roots are still taken once, and not on each call."""
     if statistics["running_mean"] is None:
         return None
+    require_wide_float(root)
     shape = (-1, *[1] * (symbolic(root).rank - 2))
     scale, shift = (ops.reshape(input=v, shape=shape) for v in _scale_and_shift(root, **statistics))
     return ops.add(input=ops.mul(input=input, other=scale), other=shift)
@@ -89,7 +98,12 @@ def _scale_and_shift(
     vectors = [v for v in (running_mean, running_var, weight, bias) if v is not None]
     require(all(map(is_constant, (*vectors, eps))), "the statistics change")
     require(all(symbolic(vector).rank == 1 for vector in vectors), "the statistics are no vectors")
-    require_wide_float(root, *vectors)
+    running_mean, running_var, weight, bias = map(
+        widened, (running_mean, running_var, weight, bias)
+    )
+    wide = torch.promote_types(dtype_of(root), torch.float32)
+    require(dtype_of(running_mean) == wide, "the statistics have another dtype")
+    require_one_float(running_mean, running_var, *filter(None, (weight, bias)))
     scale = ops.rsqrt(input=ops.add(input=running_var, other=eps))
     if weight is not None:
         scale = ops.mul(input=scale, other=weight)
@@ -105,8 +119,7 @@ def _per_channel(value: Any, layer: Any, root: fx.Node) -> Any:
     others = [size for at, size in enumerate(shape) if at - len(shape) != dim]
     require(all(size == 1 for size in others), "the constant varies along another dim")
     vector = value if len(shape) == 1 else ops.reshape(input=value, shape=(-1,))
-    if dtype_of(vector) != dtype_of(root):
-        vector = ops.to_dtype(input=vector, dtype=dtype_of(root))
+    vector = cast(vector, torch.promote_types(dtype_of(root), torch.float32))
     return (
         vector if shape_of(vector) == (channels,) else ops.expand(input=vector, sizes=(channels,))
     )
@@ -119,6 +132,7 @@ def _per_channel(value: Any, layer: Any, root: fx.Node) -> Any:
 def fold_scale(root: fx.Node, layer: Any, factor: Any) -> Any:
     if not is_call(layer, *_LAYERS) or not is_constant(factor):
         return None
+    require(dtype_of(layer) != torch.float16, "the weights could overflow or vanish")
     if metadata.is_tensor(factor):
         require(root.target is ops.mul, "a divisor may be 0, which would make every sum NaN")
         return _folded(layer, _per_channel(factor, layer, root), None)
@@ -127,12 +141,8 @@ def fold_scale(root: fx.Node, layer: Any, factor: Any) -> Any:
         isinstance(factor, int | float) and 1e-6 < abs(factor) < 1e6,
         "the weights could overflow or vanish",
     )
-    scaled = {
-        name: analysis.op_of(root)(input=layer.kwargs[name], other=factor)
-        for name in ("weight", "bias")
-        if layer.kwargs[name]
-    }
-    return _folded(layer, None, None, **scaled)
+    weights = (widened(layer.kwargs[name]) for name in ("weight", "bias"))
+    return _with(layer, *(x and analysis.op_of(root)(input=x, other=factor) for x in weights))
 
 
 @rule(

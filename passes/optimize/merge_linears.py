@@ -15,6 +15,8 @@ from passes.core.rewrite import DeclineError, erase_if_dead, substitute
 from passes.optimize.fuse import ACTIVATIONS
 from passes.shapes.inference import shape_of, symbolic
 
+_ALIGNMENT = 8  # outputs: 16 bytes in half precision, which a GPU's attention kernels need
+
 
 def _can_merge(node: Any) -> bool:
     if not is_call(node, ops.linear) or analysis.is_ordered(node) or is_constant(node):
@@ -60,17 +62,24 @@ def _bias(weight: Any, bias: Any) -> Any:
     return bias or ops.full_like(input=ops.getitem(input=weight, idx=(..., 0)), fill_value=0)
 
 
+def _aligned(tensor: Any) -> Any:
+    """A weight or a bias, with outputs of zero added so that the next one starts aligned."""
+    spare, inner = -shape_of(tensor)[0] % _ALIGNMENT, (0, 0) * (symbolic(tensor).rank - 1)
+    return ops.pad(input=tensor, pad=(*inner, 0, spare)) if spare else tensor
+
+
 def _merge(module: fx.GraphModule, group: list[Any]) -> bool:
     weights, biases = ([node.kwargs[name] for node in group] for name in ("weight", "bias"))
-    edges = [0, *itertools.accumulate(shape_of(weight)[0] for weight in weights)]
     with building(module, before=group[0]) as builder:
-        bias = ops.cat(tensors=list(map(_bias, weights, biases))) if any(biases) else None
-        merged = ops.linear(
-            input=group[0].kwargs["input"], weight=ops.cat(tensors=weights), bias=bias
-        )
+        wide = list(map(_aligned, weights))
+        bias = None
+        if any(biases):
+            bias = ops.cat(tensors=list(map(_aligned, map(_bias, weights, biases))))
+        merged = ops.linear(input=group[0].kwargs["input"], weight=ops.cat(tensors=wide), bias=bias)
+        starts = itertools.accumulate((shape_of(weight)[0] for weight in wide[:-1]), initial=0)
         parts = [
-            ops.slice_tensor(input=merged, dim=-1, start=a, stop=b)
-            for a, b in itertools.pairwise(edges)
+            ops.slice_tensor(input=merged, dim=-1, start=start, stop=start + shape_of(weight)[0])
+            for start, weight in zip(starts, weights, strict=True)
         ]
         try:
             substitute(builder, dict(zip(group, parts, strict=True)))

@@ -8,10 +8,11 @@ from typing import Any
 from torch import fx
 
 from acc.ir import metadata
-from passes.core.analysis import is_call, is_constant
+from passes.core.analysis import dtype_of, is_call, is_constant
 from passes.core.builder import ops
 from passes.core.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.optimize import attention
+from passes.optimize.halves import before_rounding, before_widening, require_one_float
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
 
@@ -30,7 +31,7 @@ def _div(a: Any, b: Any) -> Any:
 
 @rule(lambda x: _mul(x, ops.sigmoid(input=x)))
 def silu(root: fx.Node, x: Any) -> Any:
-    require_wide_float(root, x)
+    require_one_float(root, x)
     return ops.silu(input=x)
 
 
@@ -40,7 +41,7 @@ def _relu6_of_shifted(x: Any) -> Any:
 
 @rule(lambda x: _div(_relu6_of_shifted(x), 6), lambda x: _mul(_relu6_of_shifted(x), 1 / 6))
 def hardsigmoid(root: fx.Node, x: Any) -> Any:
-    require_wide_float(root, x)
+    require_one_float(root, x)
     return ops.hardsigmoid(input=x)
 
 
@@ -50,7 +51,7 @@ def hardsigmoid(root: fx.Node, x: Any) -> Any:
     lambda x: _mul(_mul(x, _relu6_of_shifted(x)), 1 / 6),
 )
 def hardswish(root: fx.Node, x: Any) -> Any:
-    require_wide_float(root, x)
+    require_one_float(root, x)
     return ops.hardswish(input=x)
 
 
@@ -78,7 +79,7 @@ def _gelu_patterns(*gates: Any) -> list[Any]:
     )
 )
 def gelu(root: fx.Node, x: Any) -> Any:
-    require_wide_float(root, x)
+    require_one_float(root, x)
     return ops.gelu(input=x)
 
 
@@ -94,7 +95,7 @@ _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
     )
 )
 def gelu_tanh(root: fx.Node, x: Any) -> Any:
-    require_wide_float(root, x)
+    require_one_float(root, x)
     return ops.gelu(input=x, approximate="tanh")
 
 
@@ -140,6 +141,19 @@ def rms_norm(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
     return ops.rms_norm(input=x, normalized_shape=_trailing_sizes(root, x, dim, eps), eps=eps)
 
 
+@rule(ops.to_dtype)
+def norm_between_casts(root: fx.Node, **_: Any) -> Any:
+    """`norm(x.float()).half()` is what the norm of a half tensor computes."""
+    if not is_call(norm := before_rounding(root), ops.layer_norm, ops.rms_norm):
+        return None
+    require(len(norm.users) == 1, f"{norm.name} has another user")
+    require(norm.kwargs["eps"] is not None, "its eps follows the dtype")
+    given = {role: norm.kwargs.get(role) for role in ("input", "weight", "bias")}
+    narrow = {role: before_widening(tensor) for role, tensor in given.items() if tensor}
+    require(all(dtype_of(x) == dtype_of(root) for x in narrow.values()), "an operand is wide")
+    return norm.target(**norm.kwargs | narrow)
+
+
 def _absorb(root: fx.Node, norm: Any, role: str, vector: Any) -> Any:
     if norm.kwargs[role] is not None or not metadata.is_tensor(vector):
         return None
@@ -148,7 +162,7 @@ def _absorb(root: fx.Node, norm: Any, role: str, vector: Any) -> Any:
     require(
         shape == (1,) * (len(shape) - len(features)) + features, "it is not one value a feature"
     )
-    require_wide_float(root, norm, vector)
+    require_one_float(root, norm, vector, norm.kwargs["input"])
     vector = vector if shape == features else ops.reshape(input=vector, shape=features)
     return norm.target(**norm.kwargs | {role: vector})
 
@@ -178,6 +192,7 @@ recognize = rewrite_pass(
         gelu_tanh,
         layer_norm,
         rms_norm,
+        norm_between_casts,
         weight_of_norm,
         bias_of_norm,
         *attention.RULES,

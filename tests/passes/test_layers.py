@@ -63,11 +63,6 @@ CASES = {
     "a constant less the layer": ("linear sub", lambda x: BIAS - linear(x), ROWS),
     "a huge scale": ("linear mul", lambda x: linear(x) * 1e38, ROWS),
     "a divisor of 0": ("linear div", lambda x: linear(x) / (GAIN * 0), ROWS),
-    "half precision": (
-        "linear mul",
-        lambda x: F.linear(x, W.bfloat16()) * 3,
-        (B, 6, torch.bfloat16),
-    ),
     "a residual block": ("fused_conv2d", lambda x: (norm(conv(x)) + x).relu(), IMAGE),
     "an activation, then a residual": ("fused_linear add", lambda x: linear(x).relu() + x, ROWS),
     "a residual that broadcasts": ("linear add", lambda x, y: linear(x) + y, ROWS, (4, 1)),

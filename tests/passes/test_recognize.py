@@ -52,7 +52,6 @@ CASES = {
     "rms norm": ("rms_norm", lambda x: G * rms_norm(x)),
     "rms norm by pow": ("rms_norm", lambda x: x * ((x * x).mean(-1, True) + 1e-6) ** -0.5),
     "rms norm has no bias": ("rms_norm add", lambda x: rms_norm(x) + H),
-    "half precision": ("to_dtype sigmoid mul", lambda x: (h := x.half()) * h.sigmoid()),
 }
 
 
