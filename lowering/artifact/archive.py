@@ -18,10 +18,9 @@ from acc.torch_private import storage_of
 from lowering.artifact import audit, calls, container, nodes, weights
 from lowering.artifact.container import cannot_load
 from lowering.artifact.files import StrPath
-from lowering.artifact.recipe import Recipe, Settings
+from lowering.artifact.recipe import Recipe, Settings, StateKeys
 from lowering.artifact.values import MissingClassError, Reader, Writer, cannot_save, typed
 from lowering.kit.backend import Backend
-from lowering.runtime.refit import StateKeys
 from passes import PassManager
 from passes.shapes.dynamic import DynamicSize
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from acc.calls.convention import Convention
@@ -19,7 +19,6 @@ from acc.ir.source import Source
 from acc.traced import TracedModule
 from lowering.artifact import portable
 from lowering.kit.backend import Backend
-from lowering.runtime.refit import StateKeys
 from passes import PassManager
 from passes.core import derived
 from passes.core.builder import env_of
@@ -41,6 +40,13 @@ class Settings:
     min_partition_size: int = 1
     leave_to_pytorch: tuple[Callable[..., Any], ...] = ()
     edit_passes: Callable[[PassManager], object] | None = None
+
+
+@dataclass(frozen=True)
+class StateKeys:
+    of_path: dict[str, tuple[str, ...]] = field(default_factory=dict)  # several, if it is tied
+    unused: tuple[str, ...] = ()
+    obstacle: str | None = None  # why a state dict cannot stand for the model's weights
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ class Recipe:
         return module
 
     def __reduce__(self) -> Any:
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        parts = {each.name: getattr(self, each.name) for each in fields(self)}
         parts["convention"] = replace(self.convention, result=Output(0))
         parts["settings"] = replace(self.settings, backend=portable.backend(self.settings.backend))
         return _restore, (parts, portable.result(self.convention.result))

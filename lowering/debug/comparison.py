@@ -14,9 +14,9 @@ from acc import agreement
 from acc.agreement import Finding
 from acc.errors import UsageError
 from acc.ir.source import Source
-from lowering.debug.calls import several_calls
 from lowering.debug.text import table
 from lowering.runtime import verify
+from lowering.runtime.given_calls import several_calls
 
 Tolerance = float | Mapping[torch.dtype, float] | None
 

@@ -25,12 +25,12 @@ from lowering.build import partition
 from lowering.build.pipeline import Built, pipeline
 from lowering.build.stitch import convert
 from lowering.debug import reproduction
-from lowering.debug.calls import one_call
 from lowering.debug.comparison import Tolerance, compare_call, tolerances
 from lowering.debug.stepper import Stepper
 from lowering.kit.backend import Partition
 from lowering.kit.weights import Weights
 from lowering.runtime import verify
+from lowering.runtime.given_calls import one_call
 from lowering.runtime.module import LoweredModule, parts_of
 from lowering.runtime.variant import may_change
 from passes.core import analysis

@@ -20,13 +20,13 @@ from lowering.artifact import files
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built
 from lowering.debug import optimized
-from lowering.debug.calls import one_call
 from lowering.debug.stepper import Stepper
 from lowering.debug.text import table
 from lowering.debug.timing import now
 from lowering.kit.backend import KernelTime, Partition, Program
 from lowering.kit.weights import Weight, Weights
 from lowering.runtime import verify
+from lowering.runtime.given_calls import one_call
 from lowering.runtime.module import parts_of
 from passes import shape_prop_pass
 from passes.core import derived

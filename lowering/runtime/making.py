@@ -16,14 +16,14 @@ from acc.capture.options import Options
 from acc.ir import structure
 from acc.ir.registry import OPS
 from acc.traced import TracedModule
-from lowering.artifact.recipe import Recipe, Settings, dynamic_sizes
+from lowering.artifact.recipe import Recipe, Settings, StateKeys, dynamic_sizes
 from lowering.build.pipeline import build, choose_backend, progress
 from lowering.kit.backend import Backend
 from lowering.kit.discovery import find_backend
 from lowering.runtime import lockstep, verify
 from lowering.runtime.reads import Reads
 from lowering.runtime.rebuilding import loaded
-from lowering.runtime.refit import StateKeys, location
+from lowering.runtime.refit import location
 from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import Code, Variant, install
 from passes import PassManager

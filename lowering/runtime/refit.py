@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,13 +14,7 @@ from acc.ir import metadata, structure
 from acc.ir.source import Source
 from acc.torch_private import storage_of
 from acc.traced import TracedModule
-
-
-@dataclass(frozen=True)
-class StateKeys:
-    of_path: dict[str, tuple[str, ...]] = field(default_factory=dict)  # several, if it is tied
-    unused: tuple[str, ...] = ()
-    obstacle: str | None = None  # why a state dict cannot stand for the model's weights
+from lowering.artifact.recipe import StateKeys
 
 
 def state_keys(model: Callable[..., Any], captured: TracedModule) -> StateKeys:

@@ -1,8 +1,9 @@
-"""The calls that the debugging tools are given."""
+"""Calls of a model, as users spell them for calibration and for the debugging tools."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +11,8 @@ from torch import Tensor
 from acc.errors import UsageError
 from acc.ir.source import Source
 from lowering.runtime.verify import Call
+
+MAX_DRAWN = 10_000  # calls from an iterator, which cannot say how many it has
 
 
 def one_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> Call:
@@ -23,12 +26,17 @@ def one_call(inputs: Any, kwargs: Mapping[str, Any] | None) -> Call:
     return [inputs] if isinstance(inputs, Tensor) else list(inputs), dict(kwargs or {})
 
 
-def several_calls(inputs: Any) -> list[Call]:
+def several_calls(inputs: Any, purpose: str = "compare") -> list[Call]:
     """From a list of calls, as `compare` takes them."""
     hint = "pass a list of calls: [x1, x2], [(x, mask)] or [{'input_ids': ids}]"
     calls = [inputs] if isinstance(inputs, Tensor | Mapping) else inputs
-    if isinstance(calls, str) or not hasattr(calls, "__iter__") or not (calls := list(calls)):
-        raise UsageError("there are no inputs to compare on", Source.of_caller(), hint)
+    most = None if isinstance(calls, Sized) else MAX_DRAWN + 1
+    is_listed = hasattr(calls, "__iter__") and not isinstance(calls, str)
+    if not (is_listed and (calls := list(itertools.islice(calls, most)))):
+        raise UsageError(f"there are no inputs to {purpose} on", Source.of_caller(), hint)
+    if len(calls) == most:
+        what = f"there are over {MAX_DRAWN} calls to {purpose} on, and they may have no end"
+        raise UsageError(what, Source.of_caller(), "pass a list of some of them")
     found: list[Call] = []
     for call in calls:
         match call:
