@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -26,13 +26,18 @@ from lowering.runtime.reads import Reads
 from lowering.runtime.rebuilding import rebuilt
 from lowering.runtime.refit import state_keys
 from lowering.runtime.store import WeightStore
+from lowering.tuning import tune
 from passes import PassManager
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 
 def optimize(
-    model: Model, *, backend: str | Backend = "auto", precision: str | None = None
+    model: Model,
+    *,
+    backend: str | Backend = "auto",
+    precision: str | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> Model:
     """Speed up a module in place, and return it. It is built from the calls that it then gets.
 
@@ -42,10 +47,14 @@ def optimize(
     Args:
         backend: A name or a `Backend`. "auto" follows the device of each call.
         precision: A lower precision to compute in, if the backend offers it.
+        calibration: Real calls of the model, as for `lower`. They are run now.
     """
     optimization = Optimization(Settings(backend, precision))
     stand_in.check_model(model)
     making.check_backend(model, optimization.settings)
+    if request := tune.Request.checked(precision, calibration, None):
+        with plain(), at_work("calibrating the model"):
+            optimization.tunings = tune.tunings_for(model, request.calls, optimization.settings)
     if not isinstance(model, nn.Module):
         function = model.__wrapped__ if isinstance(model, stand_in.StandIn) else model
         return cast(Model, stand_in.StandIn(function, optimization))
@@ -74,6 +83,8 @@ def lower(
     backend: str | Backend = "auto",
     dynamic_shapes: Any = None,
     precision: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
     fallback: bool = True,
     keep_checks: bool = False,
     verify: bool = True,
@@ -92,6 +103,9 @@ def lower(
         dynamic_shapes: The sizes that may vary between calls, spelled as in `torch.export`.
             True frees every size that the model does not pin.
         precision: A lower precision to compute in, if the backend offers it.
+        calibration: Real calls, spelled as for `compare`, that make a narrow precision more exact.
+        max_error: Keep the most sensitive layers wider, until ‖result - eager‖ / ‖eager‖ is at
+            most this on each calibration call, or else on the sample.
         fallback: If false, refuse the model unless the backend converts every op.
         keep_checks: Keep the model's `assert`s and `raise`s on tensor values.
         verify: Run the result once on the sample, and compare it with eager.
@@ -106,6 +120,7 @@ def lower(
         backend, precision, fallback, keep_checks, min_partition_size, leave_to_pytorch, edit_passes
     )
     chosen = making.backend_for(model, (args, kwargs), settings)
+    request = tune.Request.checked(precision, calibration, max_error)
     options, reads = Options(leaves=leaves, rewrite_all=True), Reads(model, ignored=["training"])
     with plain(), at_work("lowering the model"):
         traced = making.trace(model, args, kwargs, replace(options, observer=reads.observer))
@@ -114,6 +129,9 @@ def lower(
         variant = making.variant_of(
             traced.graph, chosen, settings, dynamic_shapes, WeightStore(), keys
         )
+        if request:
+            sample = args, kwargs
+            variant = tune.tuned_variant(model, sample, variant, traced.written, options, request)
         if verify:
             making.verify_variant(model, variant, (args, kwargs), traced.written)
     warn_if_mostly_pytorch(variant.code.built, settings)

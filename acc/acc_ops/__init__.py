@@ -9,6 +9,7 @@ from acc.acc_ops.fused import *
 from acc.acc_ops.indexing import *
 from acc.acc_ops.movement import *
 from acc.acc_ops.narrow_convolution import *
+from acc.acc_ops.narrow_weights import *
 from acc.acc_ops.normalization import *
 from acc.acc_ops.pointwise import *
 from acc.acc_ops.pooling import *

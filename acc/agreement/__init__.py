@@ -76,7 +76,7 @@ def findings(
     rounding, and errors like that are then allowed.
     """
     yardsticks = dict(
-        pair for name, value in (yardstick or {}).items() for pair in _named(value, (name,))
+        pair for name, value in (yardstick or {}).items() for pair in named_tensors(value, (name,))
     )
 
     def walk(expected: Any, actual: Any, path: structure.Path) -> Iterator[Finding]:
@@ -105,13 +105,13 @@ def findings(
         yield from walk(expected[name], actual[name], (name,))
 
 
-def _named(value: Any, path: structure.Path) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any, path: structure.Path) -> Iterator[tuple[str, Tensor]]:
     if isinstance(value, float):
         value = torch.tensor(value, dtype=torch.float64)
     if isinstance(value, Tensor):
         yield structure.describe_path(path), value
     for key, part in (structure.children(value) or {}).items():
-        yield from _named(part, (*path, key))
+        yield from named_tensors(part, (*path, key))
 
 
 def quantization_step(graph: fx.Graph) -> float:
@@ -134,13 +134,13 @@ def _compare(
         return Finding(where, f"is {got}, not {wanted}", wanted, math.inf)
     if math.isinf(slack) or not expected.numel() or expected.is_meta:
         return Finding(where, None, wanted)
-    expected, actual = _as_reals(expected), _as_reals(actual).to(expected.device)
+    expected, actual = as_reals(expected), as_reals(actual).to(expected.device)
     wrong, tolerance = expected != actual, tolerances.get(expected.dtype, 0.0)
     if not wrong.any():
         return Finding(where, None, wanted, 0.0, tolerance)
 
     if yardstick is not None:
-        yardstick = _as_reals(yardstick).to(expected.device)
+        yardstick = as_reals(yardstick).to(expected.device)
         yardstick = yardstick if yardstick.shape == expected.shape else None
     if expected.dtype not in tolerances:
         error = of_largest = math.inf
@@ -170,7 +170,7 @@ def _compare(
     return Finding(where, problem, wanted, error, tolerance, of_largest, count / wrong.numel())
 
 
-def _as_reals(tensor: Tensor) -> Tensor:
+def as_reals(tensor: Tensor) -> Tensor:
     tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().to_dense()
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 

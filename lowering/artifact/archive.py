@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, astuple, replace
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from acc.errors import ArchiveError, BuildError, UnsupportedOpError, UsageError
 from acc.ir import codec
 from acc.ir.registry import OPS
 from acc.torch_private import storage_of
-from lowering.artifact import audit, calls, container, nodes, weights
+from lowering.artifact import audit, calls, container, nodes, tunings, weights
 from lowering.artifact.container import cannot_load
 from lowering.artifact.files import StrPath
-from lowering.artifact.recipe import Recipe, Settings, StateKeys
+from lowering.artifact.recipe import MeasuredError, Recipe, Settings, StateKeys
 from lowering.artifact.values import MissingClassError, Reader, Writer, cannot_save, typed
 from lowering.kit.backend import Backend
 from passes import PassManager
@@ -31,6 +31,7 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
     """`changing` are the paths of the weights whose memory a call writes or looks at."""
     objects, settings = recipe.objects, recipe.settings
     writer = Writer({id(objects[at]): keys[0] for at, keys in recipe.keys.of_path.items()})
+    captured = codec.decode(recipe.nodes)
     graph = {
         "settings": {
             "backend": getattr(settings.backend, "name", settings.backend),
@@ -41,7 +42,7 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
             "leave_to_pytorch": [nodes.op_name(OPS[op]) for op in settings.leave_to_pytorch],
             "edited_passes": settings.edit_passes is not None,
         },
-        "nodes": nodes.write(codec.decode(recipe.nodes), objects, writer),
+        "nodes": nodes.write(captured, objects, writer),
         "call": calls.write(recipe.convention, writer),
         "dynamic": [asdict(size) for size in recipe.dynamic],
         "neutral_keywords": [
@@ -54,6 +55,10 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
             "obstacle": recipe.keys.obstacle,
         },
     }
+    if settings.tunings:
+        graph["tunings"] = tunings.write(settings.tunings, captured, writer)
+    if recipe.error:
+        graph["error"] = writer.plain(astuple(recipe.error))
     _refuse_shared_memory({at: objects[at] for at in changing}, writer.tensors.values())
     parts = {key: weights.split(tensor) for key, tensor in writer.tensors.items()}
     graph["tensors"] = {key: notes for key, (_, notes) in parts.items() if notes}
@@ -136,13 +141,18 @@ def _recipe(
         convention,
         tuple(map(reader.source, saved["removed_checks"])),
         StateKeys(of_path, unused, typed(keys["obstacle"], str, type(None))),
-        settings,
+        replace(settings, tunings=tunings.read(saved.get("tunings", []), reader)),
         tuple(DynamicSize(**size) for size in saved["dynamic"]),
         tuple(
             (typed(name, str), typed(reader.plain(value), type(None), bool, int, float, str))
             for name, value in saved.get("neutral_keywords", ())
         ),
+        _error(*reader.plain(saved["error"])) if "error" in saved else None,
     )
+
+
+def _error(mean: Any, worst: Any, count: Any) -> MeasuredError:
+    return MeasuredError(typed(mean, float), typed(worst, float), typed(count, int))
 
 
 def _require_device(path: StrPath, device: torch.device | None) -> None:

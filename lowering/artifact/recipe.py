@@ -12,6 +12,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
 from acc.calls.convention import Convention
 from acc.calls.results import Output, Template
 from acc.ir import codec, facts
@@ -22,6 +25,7 @@ from lowering.kit.backend import Backend
 from passes import PassManager
 from passes.core import derived
 from passes.core.builder import env_of
+from passes.optimize.calibration import Tunings
 from passes.optimize.cleanup import note_removed_checks
 from passes.shapes import evaluate, shape_of
 from passes.shapes.dynamic import DynamicSize
@@ -40,6 +44,33 @@ class Settings:
     min_partition_size: int = 1
     leave_to_pytorch: tuple[Callable[..., Any], ...] = ()
     edit_passes: Callable[[PassManager], object] | None = None
+    tunings: Tunings = field(default_factory=dict)  # what calibration and max_error came to
+
+
+class ByWeight(WeakIdKeyDictionary):
+    """A `Tuning` for each of some tensors, which holds for every graph that has them."""
+
+    def applied_to(self, settings: Settings, objects: dict[str, Any]) -> Settings:
+        found: Tunings = {
+            path: self[value]
+            for path, value in objects.items()
+            if isinstance(value, Tensor) and value in self
+        }
+        return replace(settings, tunings=found)
+
+
+@dataclass(frozen=True)
+class MeasuredError:
+    """‖result - eager‖ / ‖eager‖ on some calls, each by the worst tensor of its result."""
+
+    mean: float
+    worst: float
+    calls: int
+
+    def __str__(self) -> str:
+        if self.calls == 1:
+            return f"{self.mean:.2g} on one call"
+        return f"{self.mean:.2g} on average over {self.calls} calls, and {self.worst:.2g} at worst"
 
 
 @dataclass(frozen=True)
@@ -59,6 +90,7 @@ class Recipe:
     settings: Settings
     dynamic: tuple[DynamicSize, ...] = ()
     neutral_keywords: tuple[Keyword, ...] = ()  # that a call may add, through `**kwargs`
+    error: MeasuredError | None = None  # in a narrow precision, when it was lowered
 
     @classmethod
     def of(cls, captured: TracedModule, keys: StateKeys, settings: Settings) -> Recipe:

@@ -26,6 +26,7 @@ from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
 from passes.core.rewrite import require, restricted_by
 from passes.core.text import format_type
+from passes.optimize.calibration import calibrate_layers, tuning_of
 from passes.optimize.narrowing import narrow_layers
 from passes.shapes.expectation import expect_sizes
 
@@ -77,6 +78,8 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
         manager.insert(each)
     if backend.format_for and settings.precision in backend.precisions:
         manager.insert(narrow_layers(functools.partial(_format_for, backend, settings)))
+        if settings.tunings:
+            manager.insert(calibrate_layers(settings.tunings))
     if settings.edit_passes is not None:
         settings.edit_passes(manager)
     manager.insert(prepare_outputs)
@@ -87,7 +90,11 @@ def _format_for(backend: Backend, settings: Settings, layer: fx.Node) -> str:
     assert backend.format_for and settings.precision
     refusal = partition.refusals(backend, settings.leave_to_pytorch)(layer)
     require(refusal is None, str(refusal))
-    return backend.format_for(layer, settings.precision)
+    format = backend.format_for(layer, settings.precision)
+    if settings.tunings and (wider := tuning_of(layer, settings.tunings).precision):
+        require(wider in backend.precisions, "max_error keeps it wide")
+        return backend.format_for(layer, wider)
+    return format
 
 
 def choose_backend(settings: Settings, devices: set[str]) -> Backend:

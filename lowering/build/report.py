@@ -10,6 +10,7 @@ from torch import fx
 
 from acc.ir import facts, metadata
 from acc.ir.source import Source
+from lowering.artifact.recipe import MeasuredError
 from lowering.build.partition import Plan
 from passes.core import analysis, derived
 from passes.core.text import format_type
@@ -42,6 +43,7 @@ class Report:
     missed_rewrites: tuple[ReportedOp, ...]  # `reason` is the rule, and why it declined
     notes: tuple[str, ...] = ()  # what the backend has to say
     layers: tuple[ReportedLayer, ...] = ()  # if any was to be narrowed
+    error: MeasuredError | None = None  # against eager, on the calibration calls or the sample
 
     @property
     def converted(self) -> int:
@@ -72,6 +74,8 @@ class Report:
         for (format, reason), names in formats.items():
             since = f", since {reason}" if reason else ""
             lines.append(f"{len(names)} layer(s) in {format}{since}: {', '.join(names)}")
+        if self.error:
+            lines.append(f"when it was lowered, its error against eager was {self.error}")
         lines += [f"removed the check at {source}" for source in self.removed_checks]
         return "\n".join([*lines, *self.notes])
 

@@ -9,7 +9,6 @@ the input of each narrow layer, and then goes on from the backend's, which both 
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -35,8 +34,6 @@ from lowering.runtime.variant import Variant
 from lowering.runtime.variation import variations
 from passes.core import analysis
 from passes.optimize.narrowing import NARROW_OPS
-
-_LARGE = 0.5  # an error against eager, as a share of the result's largest value
 
 
 def has_narrow_layers(graph: fx.Graph) -> bool:
@@ -68,8 +65,6 @@ def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list
     actual = outcome(variant, call)
     if differences(outcome(in_torch, call), actual):
         check_in_step(call, actual)
-    if problem := _gross(differences(outcome(model, call), actual), _LARGE):
-        warnings.warn(f"in this precision, the model is far from eager: {problem}", stacklevel=2)
     for varied, _ in variations(call):
         try:
             actual = outcome(variant, varied)

@@ -20,7 +20,7 @@ from lowering.artifact.recipe import Recipe, Settings, StateKeys, dynamic_sizes
 from lowering.build.pipeline import build, choose_backend, progress
 from lowering.kit.backend import Backend
 from lowering.kit.discovery import find_backend
-from lowering.runtime import lockstep, verify
+from lowering.runtime import accuracy, lockstep, verify
 from lowering.runtime.reads import Reads
 from lowering.runtime.rebuilding import loaded
 from lowering.runtime.refit import location
@@ -143,7 +143,19 @@ def verify_variant(
     progress.info("verifying against eager")
     built, precision = variant.code.built, variant.recipe.settings.precision
     if lockstep.has_narrow_layers(built.optimized.graph):
-        return lockstep.verify_narrow(model, variant, call, written)
+        lockstep.verify_narrow(model, variant, call, written)
+        return _measure_error(model, variant, call, written)
     if built.stitched.backend.format_for:
         precision = None  # no layer has taken it
     verify.verify(model, variant, built.optimized, precision, built.report.backend, call, written)
+
+
+def _measure_error(
+    model: Callable[..., Any], variant: Variant, call: verify.Call, written: list[Tensor]
+) -> None:
+    """Unless calibration has, on calls that are more like the real ones."""
+    if variant.recipe.error is None:
+        eager, ours = (accuracy.results_of(f, model, call, written) for f in (model, variant))
+        error = accuracy.summary([accuracy.error_of(eager, ours, variant.code.built.optimized)])
+        variant.recipe = replace(variant.recipe, error=error)
+        accuracy.warn_if_large(error, variant.recipe.settings.precision)

@@ -57,7 +57,7 @@ class LoweredModule(Convertible):
     @property
     def report(self) -> Report:
         """What runs where, and why."""
-        return self._variant.code.built.report
+        return replace(self._variant.code.built.report, error=self._variant.recipe.error)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         variant = self._variant
@@ -125,6 +125,7 @@ class LoweredModule(Convertible):
                 recipe.keys, recipe.objects, changing, state_dict, strict=strict
             )
             variant.use(new, WeightStore())  # so that even a write that was not seen is packed
+            variant.recipe = replace(variant.recipe, error=None)
             self._start(variant, None, self._keywords)  # which lets go of the model
 
     def _recipe_now(self) -> Recipe:

@@ -60,7 +60,7 @@ def warn_if_mostly_pytorch(built: Built, settings: Settings) -> None:
     plan = built.stitched.plan
     if not plan.reasons or settings.leave_to_pytorch:
         return
-    work = {node: _work(node) for node in plan.places}
+    work = {node: work_of(node) for node in plan.places}
     left = sum(work[node] for node in plan.reasons)
     taken = sum(work[node] for partition in plan.partitions for node in partition.nodes)
     if left > taken:
@@ -73,7 +73,7 @@ def warn_if_mostly_pytorch(built: Built, settings: Settings) -> None:
         )
 
 
-def _work(node: fx.Node) -> int:
+def work_of(node: fx.Node) -> int:
     """About how many multiply-adds. Nothing is run to count them: a call may have effects."""
     if not metadata.is_tensor(node):
         return 1

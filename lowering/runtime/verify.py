@@ -110,8 +110,8 @@ class _Trial:
 
 
 def _problem_on_a_variation(sample: _Trial, candidate: Callable[..., Any]) -> str | None:
-    for call, drawn in variations(sample.call):
-        trial = replace(sample, call=call, written=[*sample.written, *drawn], chance=TIES)
+    for call, varied in variations(sample.call):
+        trial = replace(sample, call=call, written=[*sample.written, *varied], chance=TIES)
         actual: Outcome | Exception
         try:
             actual = trial.outcome(candidate)  # first, since a guard saves running eager
@@ -215,7 +215,7 @@ def findings(
         stands_for=stands_for,
         yardstick=yardstick,
     )
-    if graph is None or (is_drawn := _drawn(graph)) is None:
+    if graph is None or (is_drawn := drawn(graph)) is None:
         return list(found)
     shapes = agreement.findings(expected, actual, slack=math.inf, stands_for=stands_for)
     return [f for f in found if not is_drawn(f.where)] + [f for f in shapes if is_drawn(f.where)]
@@ -226,7 +226,7 @@ def may_draw(graph: TracedModule) -> bool:
     return any(metadata.traits(node) & (Trait.RANDOM | Trait.OPAQUE) for node in graph.graph.nodes)
 
 
-def _drawn(graph: TracedModule) -> Callable[[str], bool] | None:
+def drawn(graph: TracedModule) -> Callable[[str], bool] | None:
     """Which parts of an outcome a draw reaches. It fills memory in order, so layout matters."""
     random: set[fx.Node] = set()
     for node in graph.graph.nodes:

@@ -304,6 +304,7 @@ def _layers() -> _Calls:
         yield "narrow_conv2d", {"input": _IMAGE, "weight": w(6, 4, 3, 3), **plain, "format": format}
     for format in ("bf16", "int8", "int4"):
         yield "narrow_linear", {"input": _ROWS, "weight": w(70, 7), "bias": w(70), "format": format}
+        yield "rounded_weight", {"weight": x(70, 7), "format": format}
     yield (
         "fused_conv2d",
         {

@@ -16,7 +16,7 @@ from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.ir import structure
-from lowering.artifact.recipe import Settings
+from lowering.artifact.recipe import ByWeight, Settings
 from lowering.kit import door
 from lowering.runtime import making, verify
 from lowering.runtime.adaptive import outside_effects
@@ -67,6 +67,7 @@ class Optimization:
     """What the modules of one optimized model share."""
 
     settings: Settings
+    tunings: ByWeight = field(default_factory=ByWeight)
     store: WeightStore = field(default_factory=WeightStore)
     _bindings: list[weakref.ref[_ModelBinding]] = field(default_factory=list)
     _said: set[str] = field(default_factory=set)
@@ -185,7 +186,7 @@ class ModuleSite(Site):
         self, function: Any, sample: verify.Call, traced: making.Traced, reads: Reads, plan: Plan
     ) -> Learned:
         optimization, graph = self.optimization, traced.graph
-        settings = optimization.settings
+        settings = optimization.tunings.applied_to(optimization.settings, graph.objects())
         require_reusable(graph)
         backend = making.backend_for(function, sample, settings)
         sizes = plan.history.free_sizes(graph.convention, plan.numbers)

@@ -49,6 +49,13 @@ def _narrow_linear(env: ShapeEnv, *, weight: Shaped, **others: Any) -> Shaped:
     return _quantized_linear(env, weight=weight, **others)
 
 
+@rule("rounded_weight")
+def _rounded_weight(env: ShapeEnv, *, weight: Shaped, format: str) -> Shaped:
+    require_dims(weight, 2)
+    require_at_least(env, 1, "a size of the weight", weight.shape)
+    return shaped(weight.shape)
+
+
 @rule("matmul")
 def _matmul(env: ShapeEnv, *, input: Shaped, other: Shaped) -> Shaped:
     if not input.rank or not other.rank:
