@@ -63,6 +63,21 @@ def call_of(model: Any, specs: Sequence[str], folder: Path, seed: int = 0) -> Ca
     return args, kwargs
 
 
+def files_in(specs: Sequence[str], folder: Path) -> list[str]:
+    """The files of tensors that are named, or are in a folder that is, by their full paths."""
+    found = []
+    for spec in specs:
+        path = (folder / spec).absolute()
+        listed = sorted(path.iterdir()) if path.is_dir() else [path]
+        if not (named := [str(file) for file in listed if file.suffix in _FILES]):
+            raise UsageError(
+                f"{spec!r} is neither a file of tensors nor a folder of such files",
+                hint=f"save each call as a {' or '.join(_FILES)} file",
+            )
+        found += named
+    return found
+
+
 def _are_arguments(model: Any, names: Sequence[str]) -> bool:
     parameters = signature_of(model, {}).parameters
     takes_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values())

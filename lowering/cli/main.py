@@ -69,6 +69,13 @@ _lowers = _all_of(
     ),
     click.option("--precision", help="bf16, int8 or int4 on cpu; fp16 or bf16 on cuda."),
     click.option(
+        "--calibration",
+        multiple=True,
+        metavar="FILE",
+        help="A real call's tensors, or a folder of such files, to make --precision more exact.",
+    ),
+    click.option("--max-error", type=float, help="Keep layers wider until the error is this."),
+    click.option(
         "--fallback/--no-fallback", default=True, help="Leave unsupported ops to PyTorch."
     ),
 )

@@ -34,6 +34,8 @@ class Job:
     dynamic: Sequence[str] = ()
     backend: str = "auto"
     precision: str | None = None
+    calibration: Sequence[str] = ()
+    max_error: float | None = None
     fallback: bool = True
     folder: str = "."  # that file names are relative to
 
@@ -78,6 +80,7 @@ class Subject:
 
     def lowered(self, *, verify: bool = True) -> LoweredModule:
         job, (args, kwargs) = self.job, self.sample
+        files = input_specs.files_in(job.calibration, self._folder)
         return lower(
             self.model,
             args,
@@ -85,6 +88,8 @@ class Subject:
             backend=backend_of(job.backend, self._folder),
             dynamic_shapes=self.dynamic_shapes(),
             precision=job.precision,
+            calibration=[self.call(specs=[file]) for file in files] if files else None,
+            max_error=job.max_error,
             fallback=job.fallback,
             verify=verify,
         )

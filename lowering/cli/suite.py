@@ -6,7 +6,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +61,8 @@ _SETTINGS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "dynamic": ([], *_TEXTS),
     "pretrained": (None, *_SWITCH),
     "precision": (None, *_TEXT),
+    "calibration": ([], *_TEXTS),
+    "max_error": (None, _is_number_from(0), "a number such as 0.02"),
     "fallback": (True, *_SWITCH),
     "calls": (3, lambda value: type(value) is int and 1 <= value <= 1000, "from 1 to 1000"),
     "tolerance": (None, _is_number_from(0), "a number such as 1e-4"),
@@ -100,10 +102,7 @@ def read(path: str) -> list[Row]:
 
 
 def _row(given: dict[str, Any], backend: str, folder: Path) -> Row:
-    options = {
-        key: given[key]
-        for key in ("model", "inputs", "pretrained", "dynamic", "precision", "fallback")
-    }
+    options = {key.name: given[key.name] for key in fields(Job) if key.name in given}
     return Row(
         f"{given['name'] or given['model']} [{backend}]",
         Job(**options, backend=backend, folder=str(folder.resolve())),

@@ -169,10 +169,8 @@ def _harm(simulation: Simulation, call: Call, generator: torch.Generator) -> dic
         gradients = torch.autograd.grad(total, [*results.values()], materialize_grads=True)
     except (RuntimeError, TypeError):  # an op has no derivative, or the result is integers
         simulation.outputs(call, visit)
-        return {
-            n: float((e.norm() / results[n].norm()).nan_to_num(0, 0)) ** 2
-            for n, e in errors.items()
-        }
+        shares = {n: error.norm() / results[n].detach().norm() for n, error in errors.items()}
+        return {layer: float(share.nan_to_num(0, 0)) ** 2 for layer, share in shares.items()}
     harm = {}
     for (layer, error), gradient in zip(errors.items(), gradients, strict=True):
         # A weight's error is the same at every position, so within a channel the effects add up.

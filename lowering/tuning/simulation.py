@@ -30,7 +30,7 @@ class Simulation(fx.Interpreter):
         self.extra_traceback = False
         self._model, self._convention = model, variant.convention
         weights = Weights(module)
-        self.constants = {
+        self.constants: dict[fx.Node, Any] = {
             node: None if all(map(analysis.is_constant, node.users)) else weights[Weight(node)]
             for node in filter(analysis.is_constant, module.graph.nodes)
         }

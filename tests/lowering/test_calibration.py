@@ -5,15 +5,19 @@ import itertools
 import logging
 import math
 import pickle
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from click.testing import CliRunner
 from torch import nn
 
 from acc.errors import UsageError, VerificationError
 from lowering import load, lower, optimize, stats
+from lowering.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("error:.*far from eager")
 
@@ -262,3 +266,18 @@ def test_max_error_takes_a_few_builds_however_many_layers_there_are(caplog):
     assert 1 <= sum("widenings" in record.message for record in caplog.records) <= 5
     assert errors(lowered, model, [x]) <= 0.008
     assert "int4" in formats(lowered)
+
+
+def test_the_command_line_takes_both(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model.py").write_text("import torch\ndef make(): return torch.nn.Linear(64, 32)")
+    Path("calls").mkdir()
+    for index, x in enumerate(calls(3)):
+        np.save(f"calls/{index}.npy", x.numpy())
+    words = "build model.py:make 16x64 -q -o model.acc --precision int4 --max-error 0.02".split()
+    built = CliRunner().invoke(main, [*words, "--calibration", "calls"])
+    assert "on average over 3 calls" in built.output
+    assert formats(load("model.acc")) == ["int8"]
+    refused = CliRunner().invoke(main, [*words, "--calibration", "16x64"])
+    assert refused.exit_code == 2
+    assert "neither a file of tensors nor a folder" in refused.output
