@@ -28,3 +28,5 @@ lint: setup
 
 bench: .venv/peers
 	$(BIN)/python tools/race.py --chart docs/race.svg
+	$(BIN)/python -m tools.race_bits
+	$(BIN)/python -m tools.race_generate
