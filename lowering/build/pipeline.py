@@ -27,6 +27,7 @@ from passes import PassManager, default_pipeline, rewrite_pass
 from passes.core.rewrite import require, restricted_by
 from passes.core.text import format_type
 from passes.optimize.calibration import calibrate_layers, tuning_of
+from passes.optimize import widening
 from passes.optimize.narrowing import narrow_layers
 from passes.shapes.expectation import expect_sizes
 
@@ -74,12 +75,18 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
     if backend.decompositions:
         decompose = rewrite_pass("decompose", list(backend.decompositions.values()))
         manager.insert(decompose, before="fuse_epilogues")
+    if backend.widens_halves:
+        manager.insert(widening.widen_bfloat16, after="recognize")
+        manager.insert(widening.widen_products, after="fuse_epilogues")
     for each in backend.passes:
         manager.insert(each)
     if backend.format_for and settings.precision in backend.precisions:
         manager.insert(narrow_layers(functools.partial(_format_for, backend, settings)))
         if settings.tunings:
             manager.insert(calibrate_layers(settings.tunings))
+    if backend.widens_halves and backend.format_for and settings.precision not in ("fp32", "bf16"):
+        choose = functools.partial(_format_for, backend, replace(settings, precision="bf16"))
+        manager.insert(narrow_layers(choose, only=widening.was_bfloat16))
     if settings.edit_passes is not None:
         settings.edit_passes(manager)
     manager.insert(prepare_outputs)

@@ -152,6 +152,7 @@ class Backend:
         passes: Run after the standard ones.
         check_available: Raises `BuildError` if this machine lacks something that it needs. If
             it returns a string, `acc info` shows that.
+        widens_halves: The products of a bfloat16 or float16 model reach it in float32.
     """
 
     name: str
@@ -163,6 +164,7 @@ class Backend:
     passes: list[Pass] = field(default_factory=list)
     check_available: Callable[[], object] = lambda: None
     format_for: Callable[[fx.Node, str], str] | None = None
+    widens_halves: bool = False
     converters: dict[Callable[..., Any], Converter] = field(default_factory=dict, init=False)
     decompositions: dict[Callable[..., Any], Rule] = field(default_factory=dict, init=False)
 

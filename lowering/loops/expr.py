@@ -161,6 +161,8 @@ def const(value: Any, dtype: torch.dtype = INDEX) -> Expr:
     """A Python number or a size, converted as torch converts it."""
     if isinstance(value := sizes.simplest(value), sympy.Expr):
         return make("const", (), INDEX, _canonical(value)).to(dtype)
+    if dtype in HALVES:
+        value = torch.tensor(float(value), dtype=torch.float32, device="cpu").to(dtype).item()
     if dtype.is_floating_point or dtype == torch.bool:
         return make("const", (), dtype, bool(value) if dtype == torch.bool else float(value))
     return make("const", (), dtype, wrapped(int(value), dtype))

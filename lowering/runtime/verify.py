@@ -173,6 +173,8 @@ def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype,
     if precision in (None, "fp32") and _may_use_tf32(graph):
         precision = "tf32"
     least = _LEAST_TOLERANCES.get(precision or "", 0.0)
+    if graph in derived.widened_from:
+        least = max(least, agreement.TOLERANCES[derived.widened_from[graph]])
     return {dtype: max(usual, least) for dtype, usual in agreement.TOLERANCES.items()}
 
 

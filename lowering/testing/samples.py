@@ -398,6 +398,10 @@ def _quantized() -> _Calls:
     image, floats = x(N, 4, 6, 5, finite=True, then=quantize), x(N, 3, 4, finite=True)
     by_channel = out_type(torch.qint8, scale=[0.1, 0.2, 0.05], zero_point=[0, 1, -2], axis=1)
     yield "dequantize", {"input": image}
+    for width in ("byte", "4bit"):
+        table = w(6, 22, then=getattr(torch.ops.quantized, f"embedding_bag_{width}_prepack"))
+        bags = {"weight": table, "indices": ints(N, 3, below=6)}
+        yield f"embedding_bag_{width}_rowwise_offsets", bags
     yield "quantize_per_tensor", {"input": floats, "acc_out_ty": out_type(torch.quint8)}
     yield "quantize_per_channel", {"input": floats, "acc_out_ty": by_channel}
     yield "rescale_quantize_per_tensor", {"input": image, "acc_out_ty": out_type(torch.quint8)}

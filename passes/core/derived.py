@@ -38,6 +38,8 @@ argument = Flag("argument", _SPECIALIZE)
 hoisted = Flag("hoisted", "passes.core.guards")
 # The rules that matched the node and did not apply, each with its reason.
 declined = Fact[dict[str, str]]("declined", "passes.core.rewrite")
+# The half dtype that the model has where this cast gives float32; of a module, anywhere.
+widened_from = Fact[torch.dtype]("widened_from", "passes.optimize.widening")
 # Concrete shapes, FLOPs and bytes, for one call.
 info: Fact[NodeInfo] = Fact("info", "passes.shape_prop")
 

@@ -21,12 +21,14 @@ _NARROWED = {
 }
 
 
-def narrow_layers(choose: Callable[[fx.Node], str]) -> Pass:
+def narrow_layers(
+    choose: Callable[[fx.Node], str], only: Callable[[fx.Node], bool] = lambda layer: True
+) -> Pass:
     """`choose` gives a layer's format, or declines with `require`, and the layer stays as it is."""
 
     @rule(*_NARROWED)
     def narrow(root: fx.Node, **layer: Any) -> Any:
-        if analysis.is_constant(root):
+        if analysis.is_constant(root) or not only(root):
             return None
         weight, bias = layer["weight"], layer["bias"]
         require(analysis.dtype_of(root) == torch.float32, "it is not float32")

@@ -22,15 +22,17 @@ _CALL = {name: name for name in ("threads", "sizes", "offsets", "weights")}
 _CALL |= {"openmp": "&openmp", "seconds": "NULL", "patience": "20"}
 
 
-def build(lowered, folder, command, *, apart=True, kernels=KERNELS):
+def build(lowered, folder, command, *, apart=True, kernels=KERNELS, only=None):
     """`command` is the compiler and its options. Unless its buffers are `apart`, the program has
-    the arena and the barriers that it has in a library."""
+    the arena and the barriers that it has in a library. `only` lists the kernels' files to link."""
     builder = parts_of(lowered)[1].stitched.builders[0]
     (folder / "steps.c").write_text(builder.sources.steps)
     (folder / "loops.c").write_text(builder.sources.loops)
     options = {file: () for file in kernels.glob("*.c") if file.name != "program.c"}
     if builder.is_narrow:  # its cases have no other layers
         options = dict.fromkeys([kernels / "team.c", *kernels.glob("narrow/*.c")], ())
+    if only is not None:
+        options = dict.fromkeys([kernels / name for name in only], ())
     options[folder / "loops.c"] = toolchain.LOOP_FLAGS
     options[folder / "steps.c"] = (*toolchain.STEP_FLAGS, *["-Dacc_step=step_apart"] * apart)
     options[MAIN] = (
@@ -53,8 +55,12 @@ def build(lowered, folder, command, *, apart=True, kernels=KERNELS):
     return folder / "program"
 
 
+def _raw(tensor):
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
 def _bytes_of(tensor, port):
-    return tensor.permute(port.order).contiguous().numpy().tobytes()
+    return _raw(tensor.permute(port.order))
 
 
 def run_with(monkeypatch, *command, threads=3):
@@ -66,7 +72,7 @@ def run_with(monkeypatch, *command, threads=3):
         outputs = [native.real_empty(*x).fill_(77) for x in program.plan((1, *values)).outputs]
         tensors = list(map(_bytes_of, [*inputs, *outputs], [*built.inputs, *built.outputs]))
         blocks = [struct.pack("q", threads), struct.pack(f"{len(values)}q", *values)]
-        blocks += [*(weight.numpy().tobytes() for weight in program.weights), *tensors]
+        blocks += [*map(_raw, program.weights), *tensors]
         given = b"".join(struct.pack("q", len(block)) + block for block in blocks)
         env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1"}
         done = subprocess.run(command, input=given, capture_output=True, env=env)

@@ -1,6 +1,7 @@
 """Native CPU code: each partition becomes one shared library, and runs as one call."""
 
 from lowering.backends.cpu.converters import (
+    bags,  # noqa: F401  (they register converters)
     experts,  # noqa: F401  (they register converters)
     layers,  # noqa: F401  (they register converters)
     narrow_layers,  # noqa: F401  (they register converters)

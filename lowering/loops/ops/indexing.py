@@ -51,7 +51,8 @@ def _entries(node: fx.Node) -> tuple[Any, ...]:
 def _indexes_by_position(node: fx.Node) -> str | None:
     for entry in _entries(node):
         is_tensor = isinstance(entry, fx.Node)
-        if analysis.dtype_of(entry) == torch.bool or not (is_tensor or is_basic_index(entry)):
+        is_mask = analysis.dtype_of(entry) in (torch.bool, torch.uint8)
+        if is_mask or not (is_tensor or is_basic_index(entry)):
             return "its index has a mask"
     return None
 

@@ -182,6 +182,7 @@ def _check_divisor(b: LoopBuilder, divisor: Any, dtype: torch.dtype) -> None:
         return (count > 0) & apply("eq", element(divisor, index, shape, dtype), 0)
 
     shape, count = getattr(divisor, "shape", ()), expr.const(sizes.product(b.result.shape))
+    divisor = expr.wrapped(divisor, dtype) if isinstance(divisor, int) else divisor
     if isinstance(divisor, Array) or not b.env.decide("ne", divisor, 0):
         b.check(shape, is_zero, "an integer is divided by zero")
 

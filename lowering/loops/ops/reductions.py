@@ -119,8 +119,13 @@ for _op in (ops.amax, ops.max_full_reduce):
     _lower_with(_op, lambda fibre: fibre.reduce("maximum"))
 for _op in (ops.amin, ops.min_full_reduce):
     _lower_with(_op, lambda fibre: fibre.reduce("minimum"))
-_lower_with(ops.any, lambda fibre: fibre.reduce("maximum"), _names_a_dim)
-_lower_with(ops.all, lambda fibre: fibre.reduce("minimum"), _names_a_dim)
+
+
+@lowers(ops.any, ops.all, requires=[_names_a_dim])
+def _truth(b: LoopBuilder, *, input: Array, dim: Any = None, **_: Any) -> Array:
+    op = "maximum" if b.node.target is ops.any else "minimum"
+    shape, dtype = b.result.shape, b.result.dtype  # which is uint8 if the input is
+    return reduced(input, dim, shape, dtype, lambda fibre: fibre.reduce(op), torch.bool)
 
 
 @lowers(ops.var, ops.std, requires=[is_number("correction")])

@@ -37,11 +37,8 @@ def _joined(op: str, extents: Sequence[Size], term: Callable[[Index], Expr]) -> 
     return functools.reduce(functools.partial(apply, op), terms)
 
 
-@lowers(
-    *(ops.max_pool1d, ops.max_pool2d, ops.max_pool3d),
-    *(ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d),
-    requires=[is_floating],
-)
+@lowers(ops.max_pool1d, ops.max_pool2d, ops.max_pool3d)
+@lowers(ops.avg_pool1d, ops.avg_pool2d, ops.avg_pool3d, requires=[is_floating])
 def pool(
     b: LoopBuilder, *, input: Array, kernel_size: Any, stride: Any, padding: Any, **options: Any
 ) -> Array:
@@ -53,8 +50,8 @@ def pool(
     def pooled(index: Index) -> Expr:
         def cell(taps: Index) -> Expr:
             cells = list(map(Axis.cell, axes, index[-rank:], taps))
-            value = cell_or(input, index[:-rank], cells, -math.inf if is_max else 0)
-            return value.to(widened(input.dtype))
+            outside = expr.identity("maximum", input.dtype).value if is_max else 0
+            return cell_or(input, index[:-rank], cells, outside).to(widened(input.dtype))
 
         total = _joined("maximum" if is_max else "add", kernel_size, cell)
         if is_max:

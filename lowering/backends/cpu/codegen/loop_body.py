@@ -42,10 +42,10 @@ class _Scope(Scope):
 
 
 def _is_adjacent(load: Expr, var: Expr) -> bool:
-    """Whether each step of `var` loads the next float."""
+    """Whether each step of `var` loads the next element, of a type that has vectors."""
     terms = expr.terms_of(load.args[0])[0]
     along = {term: factor for term, factor in terms.items() if var in term.free}
-    return load.dtype == torch.float32 and along == {var: 1}
+    return FORMATS[load.dtype].vector is not None and along == {var: 1}
 
 
 def _has_vector_form(part: Expr, var: Expr) -> bool:
@@ -80,7 +80,7 @@ class Nest:
 
         top = _Scope()
         top.lines = [
-            f"{FORMATS[buffer.dtype].scalar} *const p{n} = buffers[{n}];"
+            f"{FORMATS[buffer.dtype].stored} *const p{n} = buffers[{n}];"
             for n, buffer in enumerate(self.buffers)
         ]
         vector = self._vector_variable(loop)
@@ -160,21 +160,23 @@ class Nest:
 
     def _store(self, loop: Loop, scope: _Scope) -> None:
         pointer, offset = self._pointers[loop.target.value], self._value(loop.target.args[0], scope)
+        format, source = FORMATS[loop.value.dtype], loop.value
+        if source.op == "cast" and source.dtype in expr.HALVES and not loop.combine:
+            source = source.args[0].to(torch.float32)  # the store rounds it
         if scope.lanes is not None:
-            arguments = f"{pointer} + {offset}, {self._vector(loop.value, scope)}"
-            count = scope.lanes.count
-            text = f"vec_store_some({arguments}, {count});" if count else f"vec_store({arguments});"
-            scope.lines.append(text)
+            arguments = f"{pointer} + {offset}", self._vector(source, scope)
+            scope.lines.append(f"{format.moved('store', *arguments, count=scope.lanes.count)};")
             return
-        cell, value = f"{pointer}[{offset}]", self._value(loop.value, scope)
+        cell, value = f"{pointer}[{offset}]", self._value(source, scope)
         if loop.combine:
-            value = primitives.on_scalars(loop.combine, loop.value.dtype).format(cell, value)
-            value = f"({value}) != 0" if loop.value.dtype == torch.bool else value
-        scope.lines.append(f"{cell} = {value};")
+            join = primitives.on_scalars(loop.combine, source.dtype)
+            value = join.format(f"({format.loaded(cell)})", value)
+            value = f"({value}) != 0" if source.dtype == torch.bool else value
+        scope.lines.append(f"{cell} = {format.to_store(value)};")
 
     def _vector(self, part: Expr, scope: _Scope) -> str:
         name = self._value(part, scope)
-        return name if scope.is_vector(part) else f"{FORMATS[part.dtype].splat}({name})"
+        return name if scope.is_vector(part) else primitives.splat(name, part.dtype)
 
     def _value(self, root: Expr, scope: _Scope) -> str:
         """The name of a scalar or a vector. For an index along the lanes, it is the first one's."""
@@ -212,13 +214,12 @@ class Nest:
         assert home.lanes is not None
         if part.op == "load":
             at = f"{self._pointers[part.value]} + {self._value(part.args[0], home)}"
-            count = home.lanes.count
-            return f"vec_load_some({at}, {count})" if count else f"vec_load({at})"
+            return FORMATS[part.dtype].moved("load", at, count=home.lanes.count)
         return str(primitives.vector_form(part)).format(*(self._vector(a, home) for a in part.args))
 
     def _scalar_text(self, part: Expr, args: list[str]) -> str:
         if part.op == "load":
-            return f"{self._pointers[part.value]}[{args[0]}]" + " != 0" * (part.dtype == torch.bool)
+            return FORMATS[part.dtype].loaded(f"{self._pointers[part.value]}[{args[0]}]")
         if part.op == "linear":
             factors, constant = part.value
             terms = [
@@ -242,11 +243,11 @@ class Nest:
         head = f"for (int {lane} = 0; {lane} < {home.lanes.count or 'LANES'}; {lane}++)"
         scope = _Scope(home, [var], head, names={var: f"({self._value(var, home)} + {lane})"})
         scope.lines.append(f"{name}[{lane}] = {self._value(part, scope)};")
-        home.lines.append(f"vec {name} = {{0}};")
+        home.lines.append(f"{'vec' if part.dtype.is_floating_point else 'vec_int'} {name} = {{0}};")
         scope.close_to(home, c_syntax.block)
         if part.dtype != torch.bool:
             return name
-        home.lines.append(f"const vec_mask {name}_mask = vec_ne({name}, vec_splat(0));")
+        home.lines.append(f"const vec_mask {name}_mask = ints_ne({name}, ints_splat(0));")
         return f"{name}_mask"
 
     def _identity(self, part: Expr) -> str:

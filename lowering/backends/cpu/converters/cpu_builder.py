@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import fx
 
+from acc.errors import BuildError
+from acc.ir import facts, metadata
 from lowering import Backend, Partition, Weights, dtype_in
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
@@ -29,6 +31,7 @@ from lowering.loops.nest import Loop
 from lowering.loops.ops import add_converters
 from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
+from passes.optimize import widening
 from passes.optimize.narrowing import NARROW_OPS
 from passes.shapes import sizes
 from passes.shapes.sizes import Shape, Size
@@ -52,6 +55,13 @@ def axis(
 NO_AXIS = axis(1, 1)
 
 
+def _require_wide_products(partition: Partition) -> None:
+    """No converter refuses one in half precision, since passes fuse it before it is widened."""
+    for node in filter(widening.is_half_product, partition.nodes):
+        what = f"the cpu backend has no kernel for {metadata.target_name(node)} in half precision"
+        raise BuildError(what, facts.source[node], "keep the pass widen_products")
+
+
 class CpuBuilder(LoopBuilder):
     """With `repeats`, the program takes each input with size 1 along those of its dims."""
 
@@ -61,6 +71,7 @@ class CpuBuilder(LoopBuilder):
         super().__init__(partition)
         self._tools, self._repeats = tools or toolchain.toolchain(), repeats
         self.vectors = self._tools.vectors
+        _require_wide_products(partition)
         self.is_narrow = any(node.target in NARROW_OPS for node in partition.nodes)
 
     def input(self, node: fx.Node) -> Array:
@@ -182,6 +193,7 @@ backend = Backend(
     CpuBuilder,
     sizes="symbolic",
     requires=[dtype_in(*FORMATS), is_strided],
+    widens_halves=True,
     check_available=lambda: str(toolchain.toolchain()),
 )
 add_converters(backend)

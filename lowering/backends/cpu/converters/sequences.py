@@ -1,4 +1,4 @@
-"""Converters for attention, recurrent layers and embedding bags."""
+"""Converters for attention and recurrent layers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering import argument_in, rank_in
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
 from lowering.loops import views
 from lowering.loops.arrays import Array, Operand
 from lowering.loops.ops import labelled, products
-from lowering.loops.ops.indexing import bag_bounds, positions
-from lowering.loops.ops.table import is_never_empty, is_number
+from lowering.loops.ops.table import is_number
 from passes.core import analysis
 from passes.shapes import shape_of, sizes
 from passes.shapes.inference import symbolic
@@ -140,49 +138,3 @@ def _direction(
         job["first_cell"], results["cell"] = states[1], (batch, units)
     output, *cell = b.launch("recurrent", job, **results)
     return [output, views.selected(output, 0, 0 if is_reversed else steps - 1), *cell]
-
-
-def _has_bags(node: fx.Node) -> str | None:
-    return "it has no bags" if 0 in shape_of(node) else None
-
-
-@backend.converter(
-    ops.embedding_bag,
-    requires=[
-        is_never_empty("weight"),
-        rank_in("weight", 2),
-        argument_in("max_norm", None),
-        is_number("padding_idx"),
-        _has_bags,
-    ],
-)
-@labelled
-def _bags(
-    b: CpuBuilder,
-    *,
-    input: Array,
-    weight: Array,
-    offsets: Array | None,
-    mode: str,
-    per_sample_weights: Array | None,
-    padding_idx: int | None,
-    include_last_offset: bool,
-    **_: Any,
-) -> Array:
-    (bags, features), flat = b.result.shape, (sizes.product(input.shape),)
-    bounds = bag_bounds(b, input, offsets)
-    if offsets and include_last_offset and (mode != "sum" or padding_idx is not None):
-        # Eager's kernels for these count the indices after it too, each in a way of its own.
-        b.check(
-            (), lambda _: bounds[(bags,)] < flat[0], "the last offset is not the number of indices"
-        )
-    operands: dict[str, Any] = {
-        "table": weight,
-        "indices": views.reshaped(positions(b, input, weight.shape[0]), flat),
-        "bounds": bounds,
-        "factors": per_sample_weights and views.reshaped(per_sample_weights, flat),
-    }
-    skipped = -1 if padding_idx is None else padding_idx + weight.shape[0] * (padding_idx < 0)
-    fields = {"bags": bags, "features": features, "skipped": skipped}
-    fields |= {"is_mean": mode == "mean", "is_max": mode == "max"}
-    return b.launch("bags", fields | operands, output=b.result.shape)[0]

@@ -135,10 +135,11 @@ typedef struct {
 // Bag i joins the rows of the table that indices[bounds[i]] to indices[bounds[i + 1] - 1] name.
 extern const acc_kernel acc_bags;
 typedef struct {
-  acc_view table, output;    // [row][feature]
+  acc_view table, output;    // [row][feature]; the output is floats
   acc_view indices, bounds;  // int64, all in range
   acc_view factors;          // one for each index
   int64_t bags, features;
+  int kind;         // of the table, as bags.c lists them
   int64_t skipped;  // a row that does not count, or -1
   int is_mean, is_max;
 } acc_bags_job;

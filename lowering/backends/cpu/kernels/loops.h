@@ -4,6 +4,7 @@
 // for the value that another has found.
 #pragma once
 
+#include "storage.h"
 #include "team.h"
 #include "vecmath.h"
 
