@@ -26,8 +26,8 @@ from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
 from passes.core.rewrite import require, restricted_by
 from passes.core.text import format_type
-from passes.optimize.calibration import calibrate_layers, tuning_of
 from passes.optimize import widening
+from passes.optimize.calibration import calibrate_layers, tuning_of
 from passes.optimize.narrowing import narrow_layers
 from passes.shapes.expectation import expect_sizes
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc import agreement
+from acc import acc_ops, agreement
 from acc.agreement.float64 import InFloat64
 from acc.calls import autocast
 from acc.capture import session
@@ -32,12 +32,22 @@ from lowering.kit.weights import Weights
 from lowering.runtime import verify
 from lowering.runtime.variant import Variant
 from lowering.runtime.variation import variations
-from passes.core import analysis
+from passes.core import analysis, derived
 from passes.optimize.narrowing import NARROW_OPS
+from passes.optimize.widening import HALVES
+
+# Two runs of one graph round alike, even in 16 bits, unless they have drifted.
+_ALIKE = agreement.TOLERANCES | dict.fromkeys(HALVES, agreement.TOLERANCES[torch.float32])
 
 
 def has_narrow_layers(graph: fx.Graph) -> bool:
-    return any(node.target in NARROW_OPS for node in graph.nodes)
+    is_widened = graph.owning_module in derived.widened_from  # type: ignore[operator]
+    return is_widened or any(node.target in NARROW_OPS for node in graph.nodes)
+
+
+def _rounds(node: fx.Node) -> bool:
+    is_cast = analysis.is_call(node, acc_ops.to_dtype) and analysis.dtype_of(node) in HALVES
+    return is_cast or node.target in NARROW_OPS
 
 
 def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list[Tensor]) -> None:
@@ -54,7 +64,7 @@ def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list
             return agreement.outcome(form, *call)
 
     def differences(expected: verify.Outcome, actual: verify.Outcome) -> list[agreement.Finding]:
-        found = verify.findings(expected, actual, graph, agreement.TOLERANCES)
+        found = verify.findings(expected, actual, graph, _ALIKE)
         return [each for each in found if each.problem]
 
     def check_in_step(call: verify.Call, actual: verify.Outcome) -> None:
@@ -111,7 +121,7 @@ class _Runner:
         partition, backend = handover.partition, self.variant.code.built.stitched.backend
         if not self.in_step:
             return lambda *values: interpret(partition, handover.given(values), weights)
-        layers = (node for node in partition.nodes if node.target in NARROW_OPS)
+        layers = filter(_rounds, partition.nodes)
         shown = {analysis.argument(layer, "input") for layer in layers} & {*partition.nodes}
         outputs = [*partition.outputs, *sorted(shown - {*partition.outputs})]
         builder = convert(replace(partition, outputs=outputs), backend)

@@ -144,7 +144,7 @@ def verify_variant(
     built, precision = variant.code.built, variant.recipe.settings.precision
     if lockstep.has_narrow_layers(built.optimized.graph):
         lockstep.verify_narrow(model, variant, call, written)
-        return _measure_error(model, variant, call, written)
+        return None if precision is None else _measure_error(model, variant, call, written)
     if built.stitched.backend.format_for:
         precision = None  # no layer has taken it
     verify.verify(model, variant, built.optimized, precision, built.report.backend, call, written)

@@ -27,7 +27,7 @@ from passes.core.manager import Pass
 from passes.shapes import Shaped
 from passes.shapes.inference import set_symbolic, symbolic
 
-_HALVES = (torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
 
 
 def _named(names: str) -> frozenset[Any]:
@@ -72,7 +72,7 @@ def _can_widen(node: fx.Node, half: torch.dtype) -> bool:
     return is_plain and bool(_dtypes(node)) and _dtypes(node) | floats <= {half, torch.float32}
 
 
-def is_half_product(node: fx.Node, halves: Collection[torch.dtype] = _HALVES) -> bool:
+def is_half_product(node: fx.Node, halves: Collection[torch.dtype] = HALVES) -> bool:
     return node.target in _PRODUCTS and not _dtypes(node, *node.all_input_nodes).isdisjoint(halves)
 
 
@@ -169,7 +169,7 @@ def _widen_bfloat16(module: fx.GraphModule) -> bool:
 
 def _widen_products(module: fx.GraphModule) -> bool:
     changed = False
-    for half in _HALVES:
+    for half in HALVES:
         products = {
             n for n in module.graph.nodes if is_half_product(n, [half]) and _can_widen(n, half)
         }
