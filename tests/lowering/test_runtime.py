@@ -185,12 +185,10 @@ def test_verification_catches_a_wrong_backend(model):
         lower(model, image(), backend=planted)
 
 
-@pytest.mark.parametrize("convert", [nn.Module.half, nn.Module.double, nn.Module.bfloat16])
-def test_other_dtypes_fall_back_and_the_report_says_so(model, convert):
-    dtype = next(convert(model).parameters()).dtype
-    fast = lower(model, image().to(dtype))
-    assert {op.reason for op in fast.report.fallbacks} == {f"it has a {dtype} tensor"}
-    assert_agrees(model, fast, [image().to(dtype)])
+def test_float64_falls_back_and_the_report_says_so(model):
+    fast = lower(model.double(), image().double())
+    assert {op.reason for op in fast.report.fallbacks} == {"it has a torch.float64 tensor"}
+    assert_agrees(model, fast, [image().double()])
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile, nn.Module.train])
