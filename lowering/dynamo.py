@@ -130,7 +130,7 @@ class _GraphSite(Site):
                     raise
                 warn(f"a graph of torch.compile runs in PyTorch: {error}")
                 return Failure(Miss.of(Cause.CALL, error), is_the_models=True)
-            sizes = plan.history.free_sizes(traced.graph.convention, numbers).dims
+            sizes = plan.history.free_sizes(traced.graph, numbers).dims
             sizes |= {(index + len(numbers.paths), dim) for index, dim in self._symbolic}
             dynamic = self._own.get("dynamic_shapes") or FreeSizes(sizes)
             variant = making.variant_of(traced.graph, chosen, self._settings, dynamic, _STORE)

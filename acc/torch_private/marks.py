@@ -19,6 +19,11 @@ def mark(tensor: Tensor) -> bool:
     return True
 
 
+def sharing(tensor: Tensor) -> Tensor:
+    """A copy that has the same memory, storage and all, until torch writes to either."""
+    return torch._lazy_clone(tensor)
+
+
 def moved_to_own_memory(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
     """Give a storage, and so all its views, a copy of its bytes. Returns the old memory."""
     if not hasattr(storage, "_swap_data_ptr_"):  # torch 2.9

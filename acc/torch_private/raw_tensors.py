@@ -13,6 +13,9 @@ from acc.torch_private import no_dispatch_modes, no_torch_function
 # (shape, strides, dtype), the first two as tuples. It bypasses the dispatcher, so no mode sees it.
 real_empty: Callable[[Sequence[int], Sequence[int], torch.dtype], Tensor]
 real_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# (tensor, shape, strides, elements to add to its offset). It is like `as_strided`, but unchecked.
+real_view: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor]
+real_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

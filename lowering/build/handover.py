@@ -52,6 +52,8 @@ class Handover:
         """`builder` stands in for the partition's own, and may have more outputs."""
         builder = builder or self._builder
         program = builder.load(weights)
+        if builder is self._builder:
+            program = getattr(program, "overwriting", program)
         if not self._checks:
             return program
         count = len(self.partition.inputs)

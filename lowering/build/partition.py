@@ -95,7 +95,22 @@ def plan(
     interruption = _interruption(result)
     for partition in result.partitions:
         partition.interruption = interruption
+    for last in result.partitions[-1:]:
+        last.overwrites = _overwrites(last, result.steps[result.steps.index(last) + 1 :])
     return result
+
+
+def _overwrites(partition: Partition, later: list[Any]) -> dict[fx.Node, fx.Node]:
+    if not all(n in derived.for_caller or _is_harmless(n, Place.RUNTIME) for n in later):
+        return {}
+    inside, found = {*partition.nodes}, {}
+    for write in filter(analysis.is_write_back, later):
+        old, new = (analysis.argument(write, name) for name in ("input", "src"))
+        others = {*old.users, *new.users} - inside - {write}
+        is_private = all(analysis.is_call(n, ops.size, ops.guard_disjoint) for n in others)
+        if is_private and new in inside and old in partition.inputs:
+            found[new] = old
+    return found
 
 
 def _pieces(run: list[fx.Node], env: ShapeEnv) -> list[list[fx.Node]]:

@@ -65,6 +65,8 @@ class Partition:
     symbols: dict[sympy.Symbol, Binding]
     precision: str | None = None
     interruption: str | None = None  # why the call is more than this one program, if it is
+    # Outputs that the call ends by writing over an input, with nothing between that can fail.
+    overwrites: dict[fx.Node, fx.Node] = field(default_factory=dict)
 
 
 class Builder(abc.ABC):
@@ -121,7 +123,9 @@ class Builder(abc.ABC):
     def load(self, weights: Weights) -> Program:
         """The function from the input tensors to the outputs. Called again if weights change.
 
-        It must leave its inputs alone, and return memory that no later call reuses.
+        It must leave its inputs alone, and return memory that no later call reuses. If it has a
+        method `overwriting`, calls use that instead: it may compute any of `partition.overwrites`
+        in the input itself, and must write nothing there if it raises.
         """
 
     def export(self, path: Path, weights: Weights, inputs: list[str], outputs: list[str]) -> None:

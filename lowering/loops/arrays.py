@@ -27,6 +27,10 @@ class Buffer:
     role: Literal["input", "weight", "output", "status", "temporary"] = "temporary"
     number: int = 0
 
+    def overwrites(self, other: Buffer) -> bool:
+        """Two buffers of one input stand for its memory before and after it is written."""
+        return self.role == other.role == "input" and self.number == other.number
+
 
 @dataclass(frozen=True)
 class Strided:
@@ -43,6 +47,9 @@ class Strided:
         for dim in reversed(range(len(shape)) if order is None else order):
             strides[dim], step = step, step * shape[dim]
         return cls(buffer, shape, tuple(strides))
+
+    def corner(self, shape: Shape) -> Strided:
+        return Strided(self.buffer, shape, self.strides, self.offset)
 
     @classmethod
     def of(cls, element: Expr, index: Index, shape: Shape) -> Strided | None:
@@ -94,10 +101,11 @@ class Array:
 
 @dataclass(eq=False, repr=False)
 class Given(Array):
-    """An input or a weight, which is dense. `source` is what its builder knows it by."""
+    """An input or a weight. `source` is what its builder knows it by."""
 
     role: Literal["input", "weight"]
     source: Any
+    room: Shape | None = None  # it is dense, or else a corner of dense memory of this shape
 
 
 @dataclass(eq=False, repr=False)

@@ -48,7 +48,10 @@ class Layout:
             for each in array.call.results if isinstance(array, Result) else [array]:
                 dtype = narrowed.get(each, each.dtype)
                 buffer = given.get(each) or Buffer(dtype, sizes.product(each.shape))
-                self.memory[each] = Strided.dense(buffer, each.shape, self._order_for(each))
+                room = (isinstance(each, Given) and each.room) or each.shape
+                self.memory[each] = Strided.dense(buffer, room, self._order_for(each)).corner(
+                    each.shape
+                )
 
     def _read_in_half(self) -> Iterator[tuple[Array, torch.dtype]]:
         """An array that a kernel takes in half precision is stored so, which saves a copy."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor, fx
 
@@ -15,10 +16,11 @@ from acc.errors import RunError
 from acc.ir import facts
 from lowering.kit.backend import Builder, Partition
 from lowering.kit.weights import Weight
-from lowering.loops import expr, views
+from lowering.loops import expr, overwriting, views
 from lowering.loops.arrays import (
     Accepts,
     Array,
+    Assembled,
     Buffer,
     Call,
     Computed,
@@ -48,6 +50,7 @@ class Port:
     shape: Shape
     dtype: torch.dtype
     order: Order
+    room: Shape | None = None  # if it is only a corner of dense memory, the shape of that
 
     @classmethod
     def of(cls, node: fx.Node) -> Port:
@@ -68,6 +71,8 @@ class Fault:
 class LoopBuilder(Builder):
     """In a schedule, the source of each weight is a `Loader`, whose tensor must be made dense."""
 
+    can_overwrite = False  # whether its programs can stop after `Schedule.checked_by` steps
+
     def __init__(self, partition: Partition) -> None:
         super().__init__(partition)
         module: Any = partition.nodes[0].graph.owning_module
@@ -75,6 +80,8 @@ class LoopBuilder(Builder):
         self.inputs = [Port.of(node) for node in partition.inputs]
         self.outputs = [Port.of(node) for node in partition.outputs]
         self.faults: list[Fault] = []
+        self.homes: dict[int, int] = {}  # for an output that lies in an input's memory, which input
+        self._sample_values = dict(self.env.samples)
         self._given: list[Given] = []
         self._flags: list[Array] = []
         self._derived: dict[Any, Given] = {}
@@ -93,13 +100,20 @@ class LoopBuilder(Builder):
         """The product of [batch..., m, k] and [batch..., k, n] floats, with equal batch dims."""
 
     def sample(self, size: Size) -> int:
-        return _estimate(size, self.env.samples)
+        return _estimate(size, self._sample_values)
 
     def typical(self, size: Size) -> int:
         """The size on a call that is not small. A sample of 1 hides what is reused, and which
         stride is the longer."""
         sampled, value = self.sample(size), _estimate(size, self._typical_values)
         return sampled if value * sampled < 0 else max(sampled, value, key=abs)
+
+    def own_symbol(self, name: str, like: Size) -> Size:
+        """A size that the graph does not have, and that the builder's program must supply."""
+        symbol = sympy.Symbol(name, integer=True, nonnegative=True)
+        self._typical_values[symbol] = self.typical(like)
+        self._sample_values[symbol] = self.sample(like)
+        return symbol
 
     def expect_elements(self, *extents: Size) -> None:
         """Leave the calls on which one of these is 0 to PyTorch. An array that is always empty is
@@ -109,8 +123,10 @@ class LoopBuilder(Builder):
                 self.expect("gt", extent, 0)
 
     def input(self, node: fx.Node) -> Array:
-        port = Port.of(node)
-        self._given.append(Given(port.shape, port.dtype, "input", node, order=port.order))
+        port = self.inputs[len(self._given)]
+        self._given.append(
+            Given(port.shape, port.dtype, "input", node, port.room, order=port.order)
+        )
         return self._given[-1]
 
     def constant(self, weight: Weight) -> Array:
@@ -159,20 +175,47 @@ class LoopBuilder(Builder):
         self.faults.append(Fault(what, facts.source[self.node]))
 
     def finish(self, outputs: list[Array]) -> None:
-        destinations = [
-            Strided.dense(Buffer(p.dtype, sizes.product(p.shape), "output", at), p.shape, p.order)
-            for at, p in enumerate(self.outputs)
-        ]
+        wanted = self._overwrites(outputs) if self.can_overwrite else {}
+        while True:
+            destinations = [self._destination(at, wanted) for at in range(len(outputs))]
+            schedule = self._schedule(outputs, destinations)
+            overwritten = [destinations[at].buffer for at in wanted]
+            if not (early := wanted and overwriting.settle(schedule, overwritten)):
+                break
+            wanted = {
+                at: home for at, home in wanted.items() if destinations[at].buffer not in early
+            }
+        self.homes |= wanted
+        self.compile(schedule)
+
+    def _overwrites(self, outputs: list[Array]) -> dict[int, int]:
+        """Those that change a part of their input. The others gain too little."""
+        partition = self.partition
+        return {
+            at: partition.inputs.index(partition.overwrites[node])
+            for at, (node, array) in enumerate(zip(partition.outputs, outputs, strict=True))
+            if node in partition.overwrites and isinstance(array, Assembled) and not array.disjoint
+        }
+
+    def _destination(self, output: int, overwrites: Mapping[int, int]) -> Strided:
+        port, home = self.outputs[output], self.homes.get(output, overwrites.get(output))
+        count = sizes.product(port.shape)
+        if home is None:
+            return Strided.dense(
+                Buffer(port.dtype, count, "output", output), port.shape, port.order
+            )
+        buffer, host = Buffer(port.dtype, count, "input", home), self.inputs[home]
+        return Strided.dense(buffer, host.room or port.shape, host.order).corner(port.shape)
+
+    def _schedule(self, outputs: list[Array], destinations: list[Strided]) -> Schedule:
         status = Buffer(torch.bool, len(self._flags), "status")
-        destinations += [Strided(status, (), (), at) for at in range(len(self._flags))]
+        places = [*destinations, *(Strided(status, (), (), at) for at in range(len(self._flags)))]
         # A shape that a converter worked out may differ in form from the one that was inferred.
         arrays = [
             views.indexed(array, memory.shape, lambda index: index)
-            for array, memory in zip([*outputs, *self._flags], destinations, strict=True)
+            for array, memory in zip([*outputs, *self._flags], places, strict=True)
         ]
-        self.compile(
-            Schedule(self._given, list(zip(arrays, destinations, strict=True)), self.typical)
-        )
+        return Schedule(self._given, list(zip(arrays, places, strict=True)), self.typical)
 
 
 def _estimate(size: Size, values: Mapping[Any, int]) -> int:

@@ -54,6 +54,11 @@ def buffers_of(step: Step) -> Iterator[Buffer]:
     yield from buffers_of(step.epilogue) if step.epilogue else ()
 
 
+def _is_kept(target: Expr, value: Expr) -> bool:
+    is_copy = target.op == value.op == "load" and target.args == value.args
+    return is_copy and target.value.overwrites(value.value)
+
+
 class Schedule:
     """`steps` fill each output's memory with its array. `weights` are the arrays in the buffers
     of that role, by number."""
@@ -80,6 +85,7 @@ class Schedule:
         for array, memory in outputs:
             self._fill(memory.__getitem__, array.__getitem__, array.shape)
         self.steps = list(self._steps.values())
+        self.checked_by = 0  # if not 0, this many steps set the status, and none writes an input
 
     def _compute(self, array: Array) -> None:
         if isinstance(array, Computed):
@@ -129,7 +135,7 @@ class Schedule:
         index = expr.variables(shape)
         element = source(index)
         at, value = map(self._layout.addressed, (target(index), element))
-        if at is value:  # its producer wrote it there
+        if at is value or _is_kept(at, value):  # its producer wrote it there
             return
         if at.op == "cast":  # the array is stored in a narrower dtype
             at, value = at.args[0], value.to(at.args[0].dtype)

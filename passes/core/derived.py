@@ -32,6 +32,8 @@ for_caller = Flag("for_caller", _ANALYSIS)
 device = Fact[torch.device]("device", _ANALYSIS)
 # A call writes to this input or weight.
 mutated = Flag("mutated", "passes.prepare.functionalize")
+# The `cat` appends to a cache, which is its first operand.
+appends = Flag("appends", "passes.optimize.caches")
 # The node only picks a part out of one of the call's arguments.
 argument = Flag("argument", _SPECIALIZE)
 # The node belongs to a guard on sizes, which runs before everything else.

@@ -65,15 +65,29 @@ def _join(node: fx.Node, joined: list[Family], family_of: dict[fx.Node, Family])
         family_of.update(dict.fromkeys(other.members, family))
     family.members.append(node)
     family_of[node] = family
-    if others or (joined and not is_invertible(node)):
-        family.obstacle = (
-            f"{metadata.target_name(node)} shares the memory in a way that cannot be undone"
-        )
+    if others or (joined and not (is_invertible(node) or node.target is acc_ops.expand)):
+        family.obstacle = _cannot_be_undone(node)
+
+
+def _cannot_be_undone(view: fx.Node) -> str:
+    return f"{metadata.target_name(view)} shares the memory in a way that cannot be undone"
+
+
+def _expansion_behind(write: fx.Node) -> fx.Node | None:
+    """An expanded view can be taken again after a write, but no write can go back through it."""
+    view: fx.Node = analysis.argument(write, "input")
+    while view.target is not acc_ops.expand:
+        if view.target is acc_ops.copy_ or not (sources := analysis.memory_sources(view)):
+            return None
+        view = sources[0]
+    return view
 
 
 def _note_effects(node: fx.Node, family_of: dict[fx.Node, Family]) -> None:
     if node.target is acc_ops.copy_:
         family_of[node].writes.append(node)
+        if expansion := _expansion_behind(node):
+            family_of[node].obstacle = _cannot_be_undone(expansion)
     elif node in facts.writes:
         for operand in node.all_input_nodes:
             if family := family_of.get(operand):

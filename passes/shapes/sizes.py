@@ -133,6 +133,21 @@ def evaluate(size: Size, values: Mapping[Any, int]) -> int:
     return int(fold(size, lambda x: values.get(x, x), lambda name, a, b: _ON_INTS[name](a, b)))
 
 
+def evaluator(symbols: Iterable[Any], nested: Any) -> Callable[..., Any]:
+    """`evaluate` for nested tuples of sizes, as a quick function of the symbols' values."""
+    names = {symbol: f"size{number}" for number, symbol in enumerate(symbols)}
+
+    def text(part: Any) -> str:
+        if isinstance(part, tuple):
+            return f"({''.join(f'{text(item)},' for item in part)})"
+        return str(fold(part, lambda x: names.get(x) or int(x), "{}({}, {})".format))
+
+    function: Callable[..., Any] = eval(
+        f"lambda {', '.join(names.values())}: {text(nested)}", dict(_ON_INTS)
+    )
+    return function
+
+
 def symbols_in(*values: Any) -> set[Any]:
     return {symbol for value in values for symbol in getattr(value, "free_symbols", ())}
 

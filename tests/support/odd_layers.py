@@ -101,6 +101,11 @@ def depthwise_convolutions():
 
 def sequences():
     yield attention(1, 3, 5, 7)
+    yield attention(1, 333, 64, 64, torch.rand(2, 1, 1, 333) > 0.3)
+    yield attention(
+        3, 70, 19, 83, torch.randn(4, 3, 70).masked_fill(torch.arange(70) < 65, -math.inf)
+    )
+    yield attention(4, 9, 32, 16, is_causal=True)
     yield attention(70, 140, 16, 80, is_causal=True)
     yield attention(19, 131, 24, 32, torch.rand(2, 1, 1, 131) > 0.3)
     yield attention(
@@ -185,6 +190,7 @@ def each_kernel():
     yield then(nn.Conv2d(21, 21, 3, padding=1, groups=21), nn.SiLU()), image(2, 21, 9, 17)
     yield experts(13, 5, 37)
     yield attention(40, 9, 8, 3, is_causal=True)
+    yield attention(2, 200, 8, 3)
     yield nn.LSTM(5, 19, bidirectional=True), torch.randn(3, 3, 5)
     yield nn.EmbeddingBag(11, 19), torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])
     yield (lambda x: x.softmax(0).cumsum(1).sum(0)), torch.randn(70, 21)

@@ -54,6 +54,7 @@ _TEXT = "".join((KERNELS / name).read_text(encoding="utf-8") for name in ("kerne
 _CODE = re.sub(r"//.*", "", _TEXT)
 _STRUCT = r"typedef struct \{([^{}]*)\} (\w+);"
 
+NUMBERS = {name: int(number) for name, number in re.findall(r"#define (\w+) (\d+)\n", _CODE)}
 STRUCTS = {name: Struct(name, dict(_fields(body))) for body, name in re.findall(_STRUCT, _CODE)}
 # By a kernel's name, less its prefix: the struct that follows its declaration.
 JOBS = {

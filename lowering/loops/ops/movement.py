@@ -18,8 +18,8 @@ from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.table import has_dims, is_floating, is_number, lowers, result, widened
 from passes.core import analysis
 from passes.shapes import sizes
-from passes.shapes.inference import symbolic
-from passes.shapes.sizes import Size
+from passes.shapes.inference import shape_of, symbolic
+from passes.shapes.sizes import Shape, Size
 
 
 @lowers(ops.clone, ops.contiguous, ops.detach, ops.laid_out)
@@ -75,6 +75,8 @@ def _tuple(b: LoopBuilder, *, tensors: Sequence[Array]) -> Sequence[Array]:
 def _cat(b: LoopBuilder, *, tensors: Sequence[Array], dim: int) -> Array:
     shape, dtype = b.result.shape, b.result.dtype
     assert dtype is not None
+    if _is_half_turn(b.node):
+        return _half_turned(shape, *tensors)
     parts = [
         views.indexed(part, views.put(shape, dim % len(shape), part.shape[dim]), lambda i: i)
         for part in tensors
@@ -83,6 +85,28 @@ def _cat(b: LoopBuilder, *, tensors: Sequence[Array], dim: int) -> Array:
     if not parts:
         return views.filled(shape, 0, dtype)
     return views.concatenated([views.cast(part, dtype) for part in parts], dim)
+
+
+def _is_half_turn(node: fx.Node) -> bool:
+    """Whether it is the `cat([-b, a], -1)` of a rotary embedding."""
+    first, *others = parts = analysis.argument(node, "tensors")
+    if len(others) != 1 or not analysis.is_call(first, ops.neg) or not (shape := shape_of(first)):
+        return False
+    is_last = analysis.argument(node, "dim") in (-1, len(shape) - 1)
+    is_even = len(set(map(symbolic, parts))) == 1 and sizes.is_static(shape[-1]) and 0 not in shape
+    return is_last and is_even
+
+
+def _half_turned(shape: Shape, first: Array, second: Array) -> Array:
+    """A choice between the halves fuses into what reads it, where two copies would be two steps."""
+    half = first.shape[-1]
+
+    def element(index: Index) -> Expr:
+        inside = (*index[:-1], index[-1] % half)
+        negated = first.element(inside) if isinstance(first, Computed) else first[inside]
+        return where(apply("eq", index[-1] // half, 0), negated, second[inside])
+
+    return Computed(shape, first.dtype, element)
 
 
 @lowers(ops.tile)

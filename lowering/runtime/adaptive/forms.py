@@ -17,6 +17,8 @@ from torch import Tensor
 from acc.calls.convention import Convention
 from acc.calls.patterns import Found, MismatchError
 from acc.ir import structure
+from acc.traced import TracedModule
+from passes.optimize import caches
 from passes.shapes.dynamic import FreeSizes
 
 VALUES_TO_FREE = 3  # a number with two values is often a flag, which a graph does better to know
@@ -103,8 +105,8 @@ class History:
         paths = [path for path in numbers if len(self._values[path]) >= VALUES_TO_FREE]
         return FreeNumbers.of({path: numbers[path] for path in paths[:MAX_FREE_NUMBERS]})
 
-    def free_sizes(self, convention: Convention, numbers: FreeNumbers) -> FreeSizes:
-        skipped = len(numbers.paths)
+    def free_sizes(self, graph: TracedModule, numbers: FreeNumbers) -> FreeSizes:
+        convention, skipped = graph.convention, len(numbers.paths)
         shapes = [pattern.sample_shape for pattern in convention.tensor_patterns()[skipped:]]
         dims = {(at, dim): n for at, shape in enumerate(shapes) for dim, n in enumerate(shape)}
         if list(map(len, shapes)) != list(map(len, self._shapes)):  # the model's state may differ
@@ -113,6 +115,7 @@ class History:
         if not differing <= self._free:
             self._widenings += 1
             self._free = frozenset(dims if self._widenings > WIDENINGS else self._free | differing)
+        self._free |= {(at - skipped, dim) for at, dim in caches.growing_dims(graph.graph)}
         return FreeSizes(frozenset((at + skipped, dim) for at, dim in self._free))
 
 
@@ -150,6 +153,7 @@ class FreeNumbers:
             value = call.args[first] if type(first) is int else call.kwargs[first]
             for key in rest:
                 value = (structure.children(value) or {})[key]
+            _AnyNumber(cls).match(value, Found())
             tensors.append(torch.tensor(value, dtype=_DTYPES[cls], device="cpu"))
         return tuple(tensors), *call.args
 

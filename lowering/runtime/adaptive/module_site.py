@@ -189,7 +189,7 @@ class ModuleSite(Site):
         settings = optimization.tunings.applied_to(optimization.settings, graph.objects())
         require_reusable(graph)
         backend = making.backend_for(function, sample, settings)
-        sizes = plan.history.free_sizes(graph.convention, plan.numbers)
+        sizes = plan.history.free_sizes(graph, plan.numbers)
         variant = making.variant_of(graph, backend, settings, sizes, optimization.store)
         binding = optimization.bind(Follower(variant, reads))
         learned = Learned(variant, binding, plan.form, plan.numbers)

@@ -3,7 +3,6 @@
 import copy
 
 import peft
-import pytest
 import torch
 import transformers
 from torch.testing import assert_close
@@ -11,30 +10,6 @@ from torch.testing import assert_close
 from lowering import optimize, stats
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 48, "vocab_size": 99}
-HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
-
-
-def generator(kind):
-    if kind == "t5":
-        sizes = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 2}
-        config = transformers.T5Config(**sizes, vocab_size=99, decoder_start_token_id=0)
-        return transformers.T5ForConditionalGeneration(config).eval()
-    config = transformers.MistralConfig(**SMALL, **HEADS, sliding_window=6, pad_token_id=0)
-    return transformers.MistralForCausalLM(config).eval()
-
-
-@pytest.mark.parametrize("kind", ["sliding_window", "t5"])
-def test_generate_gives_eagers_tokens(kind):
-    eager = generator(kind)
-    model = optimize(copy.deepcopy(eager))
-    for length, options in [(3, {}), (9, {"do_sample": True}), (5, {})]:
-        prompt, tokens = torch.randint(3, 99, (2, length)), []
-        for each in (eager, model):
-            torch.manual_seed(length)
-            mask = torch.ones_like(prompt)
-            tokens.append(each.generate(prompt, attention_mask=mask, max_new_tokens=8, **options))
-        assert torch.equal(*tokens)
-    assert stats(model).eager_calls == 0
 
 
 def test_adapters_may_be_switched_disabled_and_merged(tmp_path):

@@ -73,7 +73,7 @@ class Emitter:
         self._declarations: list[str] = []
         self._slot_numbers: dict[Buffer, int] = {}
 
-    def sources(self, steps: Sequence[Step]) -> Sources:
+    def sources(self, steps: Sequence[Step], checked_by: int) -> Sources:
         arena = Arena(steps, self._sample)
         numbers = {slot: number for number, slot in enumerate(arena.slots)}
         self._slot_numbers = {buffer: numbers[slot] for buffer, slot in arena.slot_of.items()}
@@ -86,6 +86,7 @@ class Emitter:
             "slots": str(len(numbers)),
             "tensors": str(self._inputs + self._outputs),
             "checks": str(self._checks),
+            "checked_by": str(checked_by),
         }
         text = _STEPS.format(
             declarations="\n".join(self._declarations),

@@ -19,7 +19,9 @@ from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.formats import FORMATS
+from lowering.backends.cpu.runtime.caches import Caches
 from lowering.backends.cpu.runtime.executable import Executable
+from lowering.backends.cpu.runtime.in_place import InPlaceProgram
 from lowering.backends.cpu.runtime.native import NativeProgram, Repeats
 from lowering.backends.cpu.runtime.stored import stored_weights
 from lowering.build.stitch import convert
@@ -31,7 +33,8 @@ from lowering.loops.nest import Loop
 from lowering.loops.ops import add_converters
 from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
-from passes.optimize import widening
+from passes.core import analysis, derived
+from passes.optimize import caches, widening
 from passes.optimize.narrowing import NARROW_OPS
 from passes.shapes import sizes
 from passes.shapes.sizes import Shape, Size
@@ -65,6 +68,8 @@ def _require_wide_products(partition: Partition) -> None:
 class CpuBuilder(LoopBuilder):
     """With `repeats`, the program takes each input with size 1 along those of its dims."""
 
+    can_overwrite = True
+
     def __init__(
         self, partition: Partition, tools: toolchain.Toolchain | None = None, repeats: Repeats = ()
     ) -> None:
@@ -73,6 +78,27 @@ class CpuBuilder(LoopBuilder):
         self.vectors = self._tools.vectors
         _require_wide_products(partition)
         self.is_narrow = any(node.target in NARROW_OPS for node in partition.nodes)
+        self._caches = self._give_room_to_caches()
+
+    def _give_room_to_caches(self) -> list[Caches]:
+        inputs = {node: index for index, node in enumerate(self.partition.inputs)}
+        alike: dict[tuple[Shape, Shape, Any, int], dict[int, int]] = {}
+        for at, node in enumerate(self.partition.outputs):
+            if node in derived.appends:
+                if (index := inputs.get(analysis.argument(node, "tensors")[0])) is not None:
+                    old, new = self.inputs[index], self.outputs[at]
+                    key = old.shape, new.shape, old.dtype, caches.dim_of(node)
+                    alike.setdefault(key, {})[at] = index
+        found: list[Caches] = []
+        for (old_shape, new_shape, dtype, dim), homes in alike.items():
+            capacity = self.own_symbol(f"~capacity{len(found)}", like=new_shape[dim])
+            order, room = tuple(range(len(old_shape))), views.put(old_shape, dim, capacity)
+            for index in homes.values():
+                self.inputs[index] = Port(old_shape, dtype, order, room)
+            self.homes |= homes
+            added = sizes.difference(new_shape[dim], old_shape[dim])
+            found.append(Caches(sorted(homes.values()), dim, added, capacity))
+        return found
 
     def input(self, node: fx.Node) -> Array:
         given, number = super().input(node), len(self._given) - 1
@@ -152,14 +178,14 @@ class CpuBuilder(LoopBuilder):
 
     def compile(self, schedule: Schedule) -> None:
         emitter = Emitter(
-            list(self.partition.symbols),
+            [*self.partition.symbols, *(each.capacity for each in self._caches)],
             self.sample,
             self.vectors.lanes,
             inputs=len(self.inputs),
             outputs=len(self.outputs),
             checks=len(self.faults),
         )
-        self.sources = sources = emitter.sources(schedule.steps)
+        self.sources = sources = emitter.sources(schedule.steps, schedule.checked_by)
         if folder := os.environ.get("ACC_DUMP"):
             for kind, text in (("loops", sources.loops), ("steps", sources.steps)):
                 Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
@@ -173,11 +199,14 @@ class CpuBuilder(LoopBuilder):
             [("loop" if isinstance(s, Loop) else s.kernel.name, s.nodes) for s in self.steps],
             sources.slots,
             sum(sizes.product(weight.shape) * weight.dtype.itemsize for weight in self._weights),
+            self.homes,
+            self._caches,
         )
 
     def load(self, weights: Weights) -> Program:
         stored = stored_weights(self._weights, weights)
-        return NativeProgram(self._executable, stored, self._for_expanded_inputs)
+        kind = InPlaceProgram if self.homes else NativeProgram
+        return kind(self._executable, stored, self._for_expanded_inputs)
 
     def _for_expanded_inputs(self, repeats: Repeats) -> Executable:
         variant = copy.copy(backend)
@@ -194,6 +223,7 @@ backend = Backend(
     sizes="symbolic",
     requires=[dtype_in(*FORMATS), is_strided],
     widens_halves=True,
+    passes=[caches.mark_appends],
     check_available=lambda: str(toolchain.toolchain()),
 )
 add_converters(backend)

@@ -11,6 +11,7 @@ from torch import fx
 from acc import acc_ops as ops
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
+from lowering.backends.cpu.headers import NUMBERS
 from lowering.loops import views
 from lowering.loops.arrays import Array, Operand
 from lowering.loops.ops import labelled, products
@@ -18,6 +19,12 @@ from lowering.loops.ops.table import is_number
 from passes.core import analysis
 from passes.shapes import shape_of, sizes
 from passes.shapes.inference import symbolic
+
+_STORAGES = {
+    torch.float32: "ACC_STORED_FP32",
+    torch.bfloat16: "ACC_STORED_BF16",
+    torch.float16: "ACC_STORED_FP16",
+}
 
 
 def _has_elements(node: fx.Node) -> str | None:
@@ -31,6 +38,16 @@ def _has_known_scale(node: Any) -> str | None:
         shape_of(node.kwargs["query"])[-1]
     )
     return None if is_known else "the size of its heads is dynamic"
+
+
+def _stored_dtype(node: Any) -> torch.dtype:
+    """Few queries read a 16-bit cache where it is. Widening it would cost more than they do."""
+    queries, operands = shape_of(node)[-2], (node.kwargs["key"], node.kwargs["value"])
+    is_few = sizes.is_static(queries) and queries <= NUMBERS["ACC_FEW_QUERIES"]
+    if is_few and all(analysis.is_call(each, ops.to_dtype) for each in operands):
+        key, value = (analysis.dtype_of(each.kwargs["input"]) for each in operands)
+        return key if key == value and key in _STORAGES else torch.float32
+    return torch.float32
 
 
 @backend.converter(
@@ -48,6 +65,8 @@ def _attention(
     scale: float | None,
     **options: Any,
 ) -> Array:
+    stored = _stored_dtype(b.node)
+    key, value = views.cast(key, stored), views.cast(value, stored)
     query, key, value, mask = products.by_head(b, query, key, value, attn_mask)
     (batch, heads, queries, depth), key_heads = query.shape, key.shape[1]
     _, value_heads, keys, value_depth = value.shape
@@ -62,6 +81,7 @@ def _attention(
     fields |= {"queries": queries, "keys": keys, "depth": depth, "value_depth": value_depth}
     fields |= {
         "scale": float(depth**-0.5 if scale is None else scale),
+        "storage": NUMBERS[_STORAGES[stored]],
         "is_causal": options["is_causal"],
         "mask_hides": is_boolean and options["plain_softmax"],
         "empty_is_nan": options["plain_softmax"],

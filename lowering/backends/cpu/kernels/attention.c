@@ -2,6 +2,7 @@
 //
 // Scores are kept transposed, a query to a lane. So only the queries need packing, and the softmax
 // never works across lanes.
+#include "decoding.h"
 #include "gemm.h"
 #include "vecmath.h"
 
@@ -24,6 +25,7 @@ static int64_t padded_depth(const acc_attention_job *job) {
 
 static int64_t scratch_for(const void *data, int threads) {
   const acc_attention_job *job = data;
+  if (acc_is_decoding(job)) return acc_decoding_scratch(job, threads);
   const int64_t rows = job->depth + 2 * BLOCK_KEYS + padded_depth(job);
   return threads * acc_round_up(rows * MAX_PANEL, LINE);
 }
@@ -158,6 +160,7 @@ static void attend(panel *p) {
 
 static void run(const acc_team *team, const void *data, float *scratch) {
   const acc_attention_job *job = data;
+  if (acc_is_decoding(job)) return acc_decoding(team, job, scratch);
   panel p = {job, .packed = scratch + scratch_for(job, team->index)};
   p.scores = p.packed + job->depth * MAX_PANEL;
   p.values = p.scores + BLOCK_KEYS * MAX_PANEL;

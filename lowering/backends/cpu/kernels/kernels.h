@@ -108,6 +108,13 @@ typedef struct {
   int64_t groups, rows, depth, columns, panel;
 } acc_grouped_job;
 
+// How floats are stored.
+#define ACC_STORED_FP32 0
+#define ACC_STORED_BF16 1
+#define ACC_STORED_FP16 2
+
+#define ACC_FEW_QUERIES 4
+
 // softmax(scale query key' + mask) value
 extern const acc_kernel acc_attention;
 typedef struct {
@@ -116,6 +123,7 @@ typedef struct {
   acc_view output;             // [batch][position][head][feature]
   int64_t batch, heads, key_heads, value_heads, queries, keys, depth, value_depth;
   float scale;
+  int storage;  // of the keys and values: fp32, unless the queries are few
   int is_causal;
   int mask_hides;    // a score under -inf is -inf, even if it is NaN
   int empty_is_nan;  // and not 0: the result for a query that sees no key

@@ -27,7 +27,7 @@ struct acc_walk {
   launch *launch;  // null while planning
   const acc_team *team;
   int64_t bytes;  // that the steps so far need
-  int step;
+  int step, has_failed;
   double *seconds;   // for the first thread only
   int64_t deadline;  // likewise
 };
@@ -45,6 +45,14 @@ static void note_time(acc_walk *walk) {
   *walk->seconds++ = now.tv_sec + 1e-9 * now.tv_nsec;
 }
 
+// 1 more than the number of the first check that failed, or 0.
+static int failure(char *const *memory) {
+  for (int check = 0; check < program.checks; check++) {
+    if (memory[0][check]) return check + 1;
+  }
+  return 0;
+}
+
 void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t scratch) {
   launch *l = walk->launch;
   if (!l) {
@@ -53,6 +61,8 @@ void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t
     return;
   }
   const int step = walk->step++;
+  if (step && step == program.checked_by && step <= l->end) walk->has_failed = failure(l->memory);
+  if (walk->has_failed) return;
   if (step < l->first || step >= atomic_load_explicit(&l->end, memory_order_relaxed)) return;
   kernel->run(walk->team, job, (float *)(l->memory[0] + scratch));
   if (walk->deadline && milliseconds() >= walk->deadline) {
@@ -109,11 +119,7 @@ int acc_run(const acc_call *call, char *const *memory, int first) {
   } else {
     run_as(&l, &(acc_team){0, 1});
   }
-  if (l.end != INT_MAX) return -l.end;
-  for (int check = 0; check < program.checks; check++) {
-    if (memory[0][check]) return check + 1;
-  }
-  return 0;
+  return l.end != INT_MAX ? -l.end : failure(memory);
 }
 
 static void run_loop(const acc_team *team, const void *data, float *scratch) {

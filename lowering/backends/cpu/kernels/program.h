@@ -32,6 +32,7 @@ typedef struct {
   void (*place)(const int64_t *bytes, int64_t *offsets);
   void (*steps)(acc_walk *walk, const acc_call *call, char *const *memory);
   int64_t slots, tensors, checks;
+  int64_t checked_by;  // if not 0, a call whose checks fail ends after this many steps
 } acc_program;
 
 extern const acc_program program;

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ import torch
 from acc.torch_private import native_library_path
 from lowering.backends.cpu.headers import STRUCTS
 from lowering.backends.cpu.runtime import arenas
+from lowering.backends.cpu.runtime.caches import Caches
 from lowering.kit.backend import Binding
 from lowering.loops.loop_builder import Fault, Port
 from passes.shapes import sizes
+from passes.shapes.sizes import Shape
 
 _WORTH_THREADS = 1 << 15  # bytes that a call touches; a smaller one ends before a thread wakes
 _PATIENCE = 200  # milliseconds. Taking the GIL again can cost 5
@@ -45,17 +47,17 @@ class Dense(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
-    @classmethod
-    def of(cls, port: Port, known: Mapping[Any, int]) -> Dense:
-        shape = tuple(sizes.evaluate(size, known) for size in port.shape)
-        strides, step = [0] * len(shape), 1
-        for dim in reversed(port.order):
-            strides[dim], step = step, step * max(shape[dim], 1)
-        return cls(shape, tuple(strides), port.dtype)
-
     @property
     def bytes(self) -> int:
         return int(sizes.product(self.shape) * self.dtype.itemsize)
+
+
+def _geometry(port: Port) -> tuple[Shape, Shape]:
+    strides, step = [0] * len(port.shape), 1
+    for dim in reversed(port.order):
+        size = (port.room or port.shape)[dim]
+        strides[dim], step = step, step * sizes.simplest(sizes.Max(size, 1))
+    return port.shape, tuple(strides)
 
 
 class Plan(NamedTuple):
@@ -78,13 +80,30 @@ class Executable:
     steps: Sequence[tuple[str, tuple[str, ...]]]  # each one's kernel and nodes
     slots: int
     weight_bytes: int
+    homes: Mapping[int, int]  # for an output that lies in an input's memory, which input
+    caches: Sequence[Caches]
+
+    @functools.cached_property
+    def _layouts(self) -> Callable[[Sequence[int]], list[Dense]]:
+        """Of each port. A decoder has new sizes on every call, and many ports of few kinds."""
+        numbers: dict[Port, int] = {}
+        kinds = [numbers.setdefault(port, len(numbers)) for port in (*self.inputs, *self.outputs)]
+        symbols = [*self.symbols, *(each.capacity for each in self.caches)]
+        evaluate = sizes.evaluator(symbols, tuple(map(_geometry, numbers)))
+        dtypes = [port.dtype for port in numbers]
+
+        def layouts(values: Sequence[int]) -> list[Dense]:
+            found = [Dense(*each, dtype) for each, dtype in zip(evaluate(*values), dtypes)]  # noqa: B905
+            return list(map(found.__getitem__, kinds))
+
+        return layouts
 
     def plan(self, key: Sequence[int], weights: Any, clock: Any = None) -> Plan:
-        """`key` is the number of threads, then the value of each symbol. `weights` is an array of
-        addresses, and `clock` one that receives the times of the steps."""
+        """`key` is the number of threads, the value of each symbol, then each capacity. `weights`
+        is an array of addresses, and `clock` one that receives the times of the steps."""
         (threads, *values), openmp = key, _openmp()
-        known = dict(zip(self.symbols, values, strict=True))
-        inputs, outputs = ([Dense.of(p, known) for p in ps] for ps in (self.inputs, self.outputs))
+        layouts = self._layouts(values)
+        inputs, outputs = layouts[: len(self.inputs)], layouts[len(self.inputs) :]
         held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self.slots)()
         measure = self.library.acc_plan
         measure.restype = ctypes.c_int64
@@ -103,6 +122,10 @@ class Executable:
                 raise arenas.too_large("exabytes")
             return Plan(call, length, inputs, outputs, held)
 
+        if not openmp or threads == 1:
+            return planned(1)
+        if self.weight_bytes >= _WORTH_THREADS:
+            return planned(threads)
         plan = planned(1)
-        touched = self.weight_bytes + plan.arena_bytes + sum(x.bytes for x in inputs + outputs)
-        return planned(threads) if openmp and threads > 1 and touched >= _WORTH_THREADS else plan
+        touched = self.weight_bytes + plan.arena_bytes + sum(each.bytes for each in layouts)
+        return planned(threads) if touched >= _WORTH_THREADS else plan

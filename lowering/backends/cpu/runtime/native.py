@@ -18,6 +18,7 @@ from lowering import KernelTime
 from lowering.backends.cpu.runtime import arenas
 from lowering.backends.cpu.runtime.executable import Dense, Executable, Plan
 
+Key = tuple[int, ...]  # as `Executable.plan` takes it
 Repeats = tuple[tuple[int, ...], ...]  # for each input, the dims along which it is expanded
 
 _MAX_PLANS = 256
@@ -54,7 +55,7 @@ class NativeProgram:
         self._acc_run = executable.library.acc_run
         self._pack = struct.Struct(f"{1 + len(executable.inputs) + len(executable.outputs)}P").pack
         self._readers = [binding.read for binding in executable.symbols.values()]
-        self._plans: dict[tuple[int, ...], Plan] = {}
+        self._plans: dict[Key, Plan] = {}
         self._rebuilt: dict[Repeats, NativeProgram] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
@@ -68,8 +69,7 @@ class NativeProgram:
             addresses.append(address)
         return self.run(plan, addresses)
 
-    def plan(self, key: tuple[int, ...]) -> Plan:
-        """`key` is the number of threads, then the value of each symbol."""
+    def plan(self, key: Key) -> Plan:
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
@@ -79,26 +79,32 @@ class NativeProgram:
     def run(self, plan: Plan, addresses: list[int]) -> list[Tensor]:
         """The inputs lie at these addresses, as the plan says."""
         outputs = list(itertools.starmap(real_empty, plan.outputs))
+        self.run_at(plan, *addresses, *map(address_of, outputs))
+        return outputs
+
+    def run_at(self, plan: Plan, *addresses: int) -> None:
         arena = arenas.borrow(plan.arena_bytes)
-        memory = self._pack(arena.address, *addresses, *map(address_of, outputs))
+        memory = self._pack(arena.address, *addresses)
         status = self._acc_run(plan.call, memory, 0)
         while status < 0:  # it has paused, so that Python can handle signals
             status = self._acc_run(plan.call, memory, -status)
         arenas.give_back(arena)
         if status:
             raise self.executable.faults[status - 1].error()
-        return outputs
 
     def profile(self, *inputs: Tensor) -> list[KernelTime]:
         clock = (ctypes.c_double * (len(self.executable.steps) + 1))()
-        self._run_on_copies(self.executable.plan(self._key(inputs), self._pointers, clock), inputs)
+        self._run_by(lambda key: self.executable.plan(key, self._pointers, clock), inputs)
         spans = zip(self.executable.steps, itertools.pairwise(clock), strict=True)
         return [KernelTime(*step, end - start) for step, (start, end) in spans]
 
-    def _key(self, inputs: Sequence[Tensor]) -> tuple[int, ...]:
+    def _run_by(self, plan_for: Callable[[Key], Plan], inputs: Sequence[Tensor]) -> list[Tensor]:
+        return self._run_on_copies(plan_for(self._key(inputs)), inputs)
+
+    def _key(self, inputs: Sequence[Tensor]) -> Key:
         return (_thread_count(), *[read(inputs) for read in self._readers])
 
-    def _call_on_any_layout(self, key: tuple[int, ...], inputs: Sequence[Tensor]) -> list[Tensor]:
+    def _call_on_any_layout(self, key: Key, inputs: Sequence[Tensor]) -> list[Tensor]:
         if sum(_repeated_bytes(x) for x in inputs if 0 in x.stride()) < _WORTH_A_BUILD:
             return self._run_on_copies(self.plan(key), inputs)
         repeats = tuple(map(_repeating_dims, inputs))
@@ -110,14 +116,17 @@ class NativeProgram:
         return program._run_on_copies(program.plan(key), cores)
 
     def _run_on_copies(self, plan: Plan, inputs: Sequence[Tensor]) -> list[Tensor]:
-        dense = list(map(_laid_out, inputs, plan.inputs))
+        dense = list(map(laid_out, inputs, plan.inputs))
         return self.run(plan, list(map(address_of, dense)))
 
 
-def _laid_out(tensor: Tensor, dense: Dense) -> Tensor:
+def laid_out(tensor: Tensor, dense: Dense) -> Tensor:
     """The tensor itself, if native code can read it as it is."""
-    steps = zip(dense.shape, dense.strides, tensor.stride(), strict=True)
-    is_dense = all(size == 1 or wanted == actual for size, wanted, actual in steps)
+    strides = tensor.stride()
+    is_dense = strides == dense.strides or all(
+        size == 1 or wanted == actual
+        for size, wanted, actual in zip(dense.shape, dense.strides, strides, strict=True)
+    )
     if is_dense and not (address_of(tensor) % dense.dtype.itemsize or tensor.is_neg()):
         return tensor
     with real_ops():
