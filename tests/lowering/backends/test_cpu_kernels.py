@@ -1,13 +1,11 @@
 """The C kernels on odd sizes: in this machine's form, portable, sanitized and emulated."""
 
-import platform
 import shutil
 
 import pytest
-import torch
 
 from lowering import assert_agrees, lower, profile
-from tests.support import standalone
+from tests.support import emulation, standalone
 from tests.support.odd_layers import OddLayers
 
 SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -46,20 +44,14 @@ def test_the_portable_form_under_sanitizers(lanes, tmp_path, monkeypatch):
     assert_right(model, lowered)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-@pytest.mark.parametrize(
-    ("lanes", "flag", "capabilities"),
-    [(8, "-mavx2", ("AVX2", "AVX512")), (16, "-mavx512f", ("AVX512",))],
-)
-def test_each_x86_form_compiles_and_runs_where_it_can(
-    lanes, flag, capabilities, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")  # which packs weights in the same way
+@pytest.mark.skipif(not emulation.IS_POSSIBLE, reason="needs AVX2")
+@pytest.mark.parametrize("form", ["avx2", "avx512"])
+def test_each_x86_form(form, tmp_path, monkeypatch):
+    monkeypatch.setenv("ACC_CPU_ISA", f"portable{emulation.lanes(form)}")  # it packs in that way
     model, lowered = lowered_layers()
-    program = standalone.build(lowered, tmp_path, ["cc", flag, "-mfma", "-Wall", "-Werror"])
-    if torch.backends.cpu.get_cpu_capability() in capabilities:
-        standalone.run_with(monkeypatch, program)
-        assert_right(model, lowered)
+    command = ["cc", *emulation.flags(form), "-O0", "-Wall", "-Werror"]
+    standalone.run_with(monkeypatch, standalone.build(lowered, tmp_path, command))
+    assert_right(model, lowered)
 
 
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")

@@ -1,19 +1,15 @@
 """The narrow kernels on odd sizes and extreme values, in every form, against their ops in torch."""
 
-import platform
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 
 from lowering import lower, profile
-from tests.support import races, standalone
+from tests.support import emulation, races, standalone
 from tests.support.odd_layers import OddLayers, image, narrow, narrow_layers
 
 SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-CPU_INFO = Path("/proc/cpuinfo")
-FEATURES = set(CPU_INFO.read_text().replace("_", "").split() if CPU_INFO.exists() else ())
 
 
 def lowered_layers(cases):
@@ -62,20 +58,18 @@ def test_the_longest_sum_of_integers_does_not_overflow():
     torch.testing.assert_close(lowered(*model.inputs)[0], x @ weight.T)
 
 
-@pytest.mark.parametrize(
-    ("lanes", "features"),
-    [(4, ""), (8, "avx2"), (8, "avx2 avxvnni"), (16, "avx512bw"), (16, "avx512vnni avx512bf16")],
-)
-def test_each_form_under_sanitizers(lanes, features, packed_for, tmp_path, monkeypatch):
-    if features and platform.machine() != "x86_64":
-        pytest.skip("needs an x86 compiler")
+@pytest.mark.parametrize("form", ["portable", "avx2", "avxvnni", "avx512", "avx512bf16"])
+def test_each_form_under_sanitizers(form, packed_for, tmp_path, monkeypatch):
+    if form == "portable":
+        lanes, flags = 4, ["-DACC_PORTABLE_LANES=4"]
+    elif emulation.IS_POSSIBLE:
+        lanes, flags = emulation.lanes(form), emulation.flags(form)
+    else:
+        pytest.skip("needs AVX2")
     model, lowered = packed_for(lanes)
-    flags = [f"-m{name}" for name in ("fma", *features.split())]
-    flags = flags if features else [f"-DACC_PORTABLE_LANES={lanes}"]
     program = standalone.build(lowered, tmp_path, ["cc", *flags, *SANITIZERS, "-Wall", "-Werror"])
-    if FEATURES.issuperset(features.split()):
-        standalone.run_with(monkeypatch, program)
-        assert_right(model, lowered)
+    standalone.run_with(monkeypatch, program)
+    assert_right(model, lowered)
 
 
 @pytest.mark.skipif(

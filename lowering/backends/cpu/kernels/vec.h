@@ -29,14 +29,28 @@
 #endif
 #endif
 
+#if defined(ACC_EMULATED)  // by the tests, which would wait minutes for the compiler
+#define INLINE static __attribute__((noinline, unused))
+#define UNROLL
+#else
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 // Stops the compiler from loading a vector again for each use, which it takes to be free.
-#if defined(ACC_AVX512) || defined(ACC_AVX2)
+#if (defined(ACC_AVX512) || defined(ACC_AVX2)) && !defined(ACC_EMULATED)
 #define KEEP_IN_A_REGISTER(v) __asm__("" : "+v"(v))
 #else
 #define KEEP_IN_A_REGISTER(v)
+#endif
+
+// One of x86's instructions that add to a sum. gcc 12 would copy the sum around its intrinsic.
+#if defined(ACC_EMULATED)
+#define ACCUMULATE(op, sum, a, b) sum = (__typeof__(sum))emulated_##op(sum, a, b)
+#elif defined(ACC_AVX512)
+#define ACCUMULATE(op, sum, a, b) __asm__(#op " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(ACC_AVX2)
+#define ACCUMULATE(op, sum, a, b) __asm__("%{vex%} " #op " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));

@@ -58,17 +58,12 @@ INLINE vec_halves odd_bytes(vec_bits v) { return (vec_halves)v >> 8; }
 // Add to each lane the four products of its bytes, exactly, and wrapping. The weights `w` are
 // within +-127, and so are the activations `x` before INT8_OFFSET is added to them.
 //
-// TILE_ROWS leaves the registers that a form needs for itself. gcc 12 copies the sum before and
-// after each of x86's intrinsics, so those are assembly.
+// TILE_ROWS leaves the registers that a form needs for itself.
 #if defined(ACC_VNNI)
 #define INT8_OFFSET 128
 #define TILE_ROWS 6
 INLINE vec_bits dot_int8(vec_bits sum, vec_bits x, vec_bits w) {
-#if defined(ACC_AVX512)
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
-#else
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(x), "x"(w));
-#endif
+  ACCUMULATE(vpdpbusd, sum, x, w);
   return sum;
 }
 #elif defined(ACC_NEON) && defined(__ARM_FEATURE_DOTPROD)
@@ -106,7 +101,7 @@ INLINE vec_bits dot_int8(vec_bits sum, vec_bits x, vec_bits w) {
 // Add to each lane, which is a float, the two products of its halves.
 INLINE vec_bits dot_bf16(vec_bits sum, vec_bits x, vec_bits w) {
 #if defined(ACC_BF16)
-  __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+  ACCUMULATE(vdpbf16ps, sum, x, w);
   return sum;
 #else
   const vec high = vec_fma((vec)(x & 0xffff0000), (vec)(w & 0xffff0000), (vec)sum);
