@@ -6,6 +6,8 @@ lose each node's metadata.
 
 from __future__ import annotations
 
+import inspect
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,12 +56,21 @@ def encode(graph: fx.Graph) -> list[NodeRecord]:
             return TorchName(f"ops.{name}{overload}")
         if isinstance(value, torch.memory_format | torch.qscheme | torch.layout):
             return TorchName(str(value).removeprefix("torch."))
+        if inspect.isfunction(value) and _is_torchs_closure(value):
+            return TorchName(f"{value.__module__.removeprefix('torch.')}.{value.__name__}")
         return value
 
     return [
         NodeRecord(n.name, n.op, *_map((n.target, n.args, n.kwargs, n.type, n.meta), leaf))
         for n in graph.nodes
     ]
+
+
+def _is_torchs_closure(function: Any) -> bool:
+    """As `torch.unique` is."""
+    module = sys.modules.get(function.__module__)
+    is_local = "<locals>" in function.__qualname__ and str(function.__module__).startswith("torch.")
+    return is_local and getattr(module, function.__name__, None) is function
 
 
 def decode(records: list[NodeRecord]) -> fx.Graph:

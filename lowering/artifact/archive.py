@@ -32,7 +32,7 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
     objects, settings = recipe.objects, recipe.settings
     writer = Writer({id(objects[at]): keys[0] for at, keys in recipe.keys.of_path.items()})
     captured = codec.decode(recipe.nodes)
-    graph = {
+    graph: dict[str, Any] = {
         "settings": {
             "backend": getattr(settings.backend, "name", settings.backend),
             "precision": settings.precision,
@@ -63,7 +63,8 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
     parts = {key: weights.split(tensor) for key, tensor in writer.tensors.items()}
     graph["tensors"] = {key: notes for key, (_, notes) in parts.items() if notes}
     elements = {key: tensor for key, (tensor, _) in parts.items()}
-    container.write(path, graph | writer.tables(), elements)
+    is_plain = all(node["kind"] != "function" for node in graph["nodes"])
+    container.write(path, 1 if is_plain else 2, graph | writer.tables(), elements)
 
 
 def _refuse_shared_memory(changing: Mapping[str, Tensor], saved: Collection[Tensor]) -> None:
@@ -180,6 +181,8 @@ def blamed(path: StrPath) -> Iterator[None]:
         kind, _, name = str(unknown).rpartition(":")
         hint = "first import the module that registers it" if kind else "upgrade acc-compiler"
         raise cannot_load(path, f"it uses the op {name!r:.80}, which is unknown", hint) from None
+    except ImportError as error:
+        raise cannot_load(path, f"it needs {error.name}", f"pip install {error.name}") from error
     except MemoryError as error:
         why = f"it needs more memory than this machine has ({error})"
         raise cannot_load(path, why, "lower the model with a smaller sample") from error

@@ -20,7 +20,7 @@ import acc
 from acc.errors import AccError, ArchiveError
 from lowering.artifact import files, tensors
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
 _MAX_BYTES = {MANIFEST: 1 << 16, GRAPH: 64 << 20}
 # What zipfile, json and torch raise on bytes that are not what they should be.
@@ -42,8 +42,10 @@ def memory_limit() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def write(path: files.StrPath, graph: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-    """The same model gives the same bytes."""
+def write(
+    path: files.StrPath, format: int, graph: Mapping[str, Any], weights: Mapping[str, Tensor]
+) -> None:
+    """The same model gives the same bytes. `format` is the oldest that can hold it."""
     text = json.dumps(graph, separators=(",", ":"), allow_nan=False).encode()
     if len(text) > _MAX_BYTES[GRAPH]:
         raise ArchiveError(
@@ -62,7 +64,7 @@ def write(path: files.StrPath, graph: Mapping[str, Any], weights: Mapping[str, T
 
             tensors.write(weights, put)
         manifest = {
-            "format": FORMAT,
+            "format": format,
             "written_by": {"acc": acc.__version__, "torch": str(torch.__version__)},
             "sha256": {GRAPH: hashlib.sha256(text).hexdigest(), WEIGHTS: digest.hexdigest()},
         }
@@ -160,7 +162,7 @@ def _manifest(path: files.StrPath, archive: zipfile.ZipFile) -> dict[str, Any]:
         case {"format": int(number)} if number > FORMAT:
             why = f"it has format {number}, and acc {acc.__version__} reads up to format {FORMAT}"
             raise cannot_load(path, why, "upgrade acc-compiler")
-        case {"format": 1, "written_by": dict(), "sha256": dict()}:
+        case {"format": 1 | 2, "written_by": dict(), "sha256": dict()}:
             return dict(manifest)
     raise _foreign(path)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import copy
 import functools
+import keyword
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from acc import acc_ops
 from acc.capture.python.checks import ConditionalExceptionWrapper
 from acc.ir import facts, metadata
 from acc.ir.registry import OPS, Op
+from lowering.artifact import functions
 from lowering.artifact.values import Reader, UnsavableError, Writer, cannot_save, typed
 
 # The facts about a node that only a run could tell, by their names in the file.
@@ -70,7 +72,8 @@ def _refuse_code(graph: fx.Graph, objects: Mapping[str, Any]) -> None:
         if node.op == "call_module" and node not in facts.check:
             found[f"the leaf module {name} ({type(objects[name]).__name__})"] = node
         elif node.op in ("call_function", "call_method") and node.target not in OPS:
-            found[f"{name}, which is not an acc op"] = node
+            if functions.name_of(node) is None:
+                found[f"{name}, which is neither an acc op nor a standard function"] = node
         elif callable(node.target) and ops[op_name(OPS[node.target])] is not node.target:
             found[f"{name}, which shares its name with an op that was registered later"] = node
     if found:
@@ -92,12 +95,16 @@ def _entry(node: fx.Node, objects: Mapping[str, Any], writer: Writer) -> dict[st
         if not isinstance(value := objects[str(node.target)], Tensor):
             raise UnsavableError(f"a {type(value).__name__}")
         entry |= {"kind": "weight", "tensor": writer.tensor(value)}
-    elif callable(node.target):
-        arguments = {name: writer.plain(value) for name, value in node.kwargs.items()}
-        entry |= {"kind": "call", "op": op_name(OPS[node.target]), "arguments": arguments}
-    else:
+    elif node.op == "call_module":
         entry |= {"kind": "check", "condition": writer.plain(node.args[0])}
-        entry |= _check(objects[node.target])
+        entry |= _check(objects[str(node.target)])
+    else:
+        if callable(node.target) and node.target in OPS:
+            entry |= {"kind": "call", "op": op_name(OPS[node.target])}
+        else:
+            entry |= {"kind": "function", "function": functions.name_of(node)}
+            entry["positional"] = writer.plain(list(node.args))
+        entry["arguments"] = {name: writer.plain(value) for name, value in node.kwargs.items()}
 
     if node in facts.tensor_meta and node.op != "get_attr":
         entry["result"] = writer.plain(facts.tensor_meta[node])
@@ -161,6 +168,16 @@ def _node(
             if ops[op] is acc_ops.attribute and typed(kwargs["name"], str).startswith("__"):
                 raise ValueError(f"it reads the attribute {kwargs['name']!r:.40}")
             node = graph.create_node("call_function", ops[op], (), kwargs, name)
+        case {"kind": "function", "function": str(function), "arguments": dict(arguments)}:
+            if (target := functions.target_named(function)) is None:
+                raise UnknownOpError(function)
+            args = tuple(reader.plain(typed(entry["positional"], list)))
+            if any(not key.isidentifier() or keyword.iskeyword(key) for key in arguments):
+                raise ValueError(f"{name} has an argument with no legal name")
+            if target[0] == "call_method" and not metadata.is_tensor(args[0]):
+                raise ValueError(f"{function} is called on what is no tensor")
+            kwargs = {key: reader.plain(value) for key, value in arguments.items()}
+            node = graph.create_node(*target, args, kwargs, name)
         case {"kind": "check", "check": str(kind), "fails_if": bool(when), "message": str(text)}:
             error = vars(builtins)[entry["error"]]
             if not issubclass(error, Exception):

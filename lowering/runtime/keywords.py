@@ -135,6 +135,8 @@ def _same(a: Any, b: Any) -> bool:
 def _named_in(model: Any) -> Iterator[Keyword]:
     """From `kwargs.get("name", default)` in `forward` or a decorator, and `Unpack[...]`."""
     forward = model.forward if isinstance(model, nn.Module) else model
+    if inspect.isbuiltin(forward):
+        return
     parameters = inspect.signature(forward).parameters.values()
     for parameter in (each for each in parameters if each.kind is each.VAR_KEYWORD):
         for declared in typing.get_args(parameter.annotation):

@@ -1,9 +1,5 @@
 """A file's calls are held to what torch takes and gives."""
 
-import hashlib
-import json
-import zipfile
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +9,7 @@ from acc.errors import ArchiveError
 from lowering import load, lower
 from lowering.artifact import audit
 from lowering.testing.samples import samples_of
+from tests.support.forging import forged
 
 WEIGHT = torch.randn(4, 2, 3, 3)
 
@@ -31,17 +28,11 @@ def saved(request, tmp_path_factory):
     return path
 
 
-def forged(path, target, edit):
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    graph, manifest = (json.loads(members[name]) for name in ("graph.json", "manifest.json"))
-    edit({node.get("op", node["name"]): node for node in graph["nodes"]})
-    members["graph.json"] = json.dumps(graph).encode()
-    manifest["sha256"]["graph.json"] = hashlib.sha256(members["graph.json"]).hexdigest()
-    with zipfile.ZipFile(target, "w") as archive:
-        for name, data in (members | {"manifest.json": json.dumps(manifest)}).items():
-            archive.writestr(name, data)
-    return target
+def with_nodes_edited(path, target, edit):
+    def by_op(graph):
+        edit({node.get("op", node["name"]): node for node in graph["nodes"]})
+
+    return forged(path, by_op, target)
 
 
 def setting(op, name, value):
@@ -77,11 +68,11 @@ def swap_inputs(nodes):
 )
 def test_what_no_trace_could_record_is_refused(saved, tmp_path, edit):
     with pytest.raises(ArchiveError, match="malformed"):
-        load(forged(saved, tmp_path / "forged.acc", edit))
+        load(with_nodes_edited(saved, tmp_path / "forged.acc", edit))
 
 
 def test_a_file_that_is_written_again_unchanged_loads(saved, tmp_path):
-    assert load(forged(saved, tmp_path / "same.acc", lambda nodes: None)).report.converted
+    assert load(with_nodes_edited(saved, tmp_path / "same.acc", lambda nodes: None)).report.converted
 
 
 @pytest.mark.filterwarnings("ignore")

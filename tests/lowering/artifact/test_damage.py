@@ -22,7 +22,7 @@ def rezipped(path, edit=lambda name, data: data, compression=zipfile.ZIP_STORED)
 
 
 def newer(name, data):
-    return json.dumps(json.loads(data) | {"format": 2}) if name == "manifest.json" else data
+    return json.dumps(json.loads(data) | {"format": 3}) if name == "manifest.json" else data
 
 
 @pytest.mark.parametrize(

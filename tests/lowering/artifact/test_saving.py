@@ -133,7 +133,7 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(edit, message):
     ("model", "options", "name"),
     [
         (nn.Sequential(nn.Tanh()).eval(), {"leaf_module_list": [nn.Tanh]}, "Tanh"),
-        (lambda x: torch.special.bessel_j0(x), {}, "bessel_j0"),
+        (lambda x: torch.ops.aten._neg_view(x), {}, "_neg_view"),
     ],
 )
 def test_what_needs_code_is_refused_by_name_and_the_old_file_stays(model, options, name, path):
