@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,12 @@ from torch import Tensor, fx
 from acc.ir.registry import Function
 from lowering import Backend, Builder, Partition, Weight, Weights
 from lowering.backends.onnx import files, session
-from lowering.kit.backend import Check, Program
+from lowering.kit.backend import Binding, Check, Program
 from lowering.kit.fallback import WithFallback
 from passes.core import analysis
 from passes.core.builder import env_of
 from passes.shapes import Shaped, sizes
-from passes.shapes.env import Condition
+from passes.shapes.env import Condition, ShapeEnv
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape, Size
 
@@ -32,6 +33,14 @@ TYPES = {
     torch.int64: TensorProto.INT64,
     torch.int32: TensorProto.INT32,
     torch.bool: TensorProto.BOOL,
+}
+_COMPARISONS = {
+    "eq": "Equal",
+    "ne": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
 }
 
 
@@ -69,7 +78,6 @@ class OnnxBuilder(Builder):
         self._literals: dict[str, Tensor] = {}
         self._known: dict[Any, str] = {}  # literals and sizes, so that each is there once
         self._counter = itertools.count()
-        self._margins: dict[Size, bool] = {}  # what must not be negative, and whether it may be
         self._checks: list[str] = []
 
     def input(self, node: fx.Node) -> Value:
@@ -183,11 +191,9 @@ class OnnxBuilder(Builder):
 
     def at_least(self, size: Size, least: Size) -> None:
         """Build only for calls where this holds. An exported file fails on the others."""
-        if (margin := size - least) not in self._margins:
-            env = env_of(self.node.graph.owning_module)
-            self._margins[margin] = sizes.bounds(margin, env.ranges)[0] < 0
-            if self._margins[margin] and not env.decide("ge", size, least):
-                env.record(Condition("ge", size, least))
+        env = env_of(self.node.graph.owning_module)
+        if not env.decide("ge", size, least):
+            env.record(Condition("ge", size, least))
 
     def fail_if(self, mask: str) -> None:
         """Make a run fail if any of `mask` is true. PyTorch then takes that call."""
@@ -244,16 +250,35 @@ class OnnxBuilder(Builder):
         parts = (self._model({}), self._constants(weights), feeds, self.partition.outputs)
         return WithFallback(lambda: session.Session(*parts), self.partition, weights)
 
+    def _check_sizes(self, env: ShapeEnv) -> None:
+        """A file has no guards around it, and a runtime does not hold a named size to anything."""
+
+        def require(op: str, left: str, right: Size) -> None:
+            compared = self.op(_COMPARISONS[op], left, self._size(right))
+            self.fail_if(compared if op == "ne" else self.op("Not", compared))
+
+        self.partition.symbols |= {symbol: Binding(*at) for symbol, at in env.definitions.items()}
+        for symbol, (low, high) in env.ranges.items():
+            require("ge", self._size(symbol), low)
+            if math.isfinite(high):
+                require("le", self._size(symbol), int(high))
+        for value in self._inputs:
+            for dim, size in enumerate(value.shape):
+                if not sizes.is_static(size):
+                    require("eq", self.op("Shape", value, start=dim, end=dim + 1), size)
+        for condition in env.conditions:
+            if condition.symbols <= self.partition.symbols.keys():
+                require(condition.op, self._size(condition.left), condition.right)
+
     def export(self, path: Path, weights: Weights, inputs: list[str], outputs: list[str]) -> None:
-        for margin in (margin for margin, may_be in self._margins.items() if may_be):
-            self.fail_if(self.op("Less", self._size(margin), self.literal(0)))
+        env = env_of(self.partition.outputs[0].graph.owning_module)
+        self._check_sizes(env)
         self._outputs = self._after_the_checks(self._outputs) if self._checks else self._outputs
         names = dict(
             zip([*map(str, self._inputs), *self._outputs], [*inputs, *outputs], strict=True)
         )
         model = self._model(names)
-        ranges = env_of(self.partition.outputs[0].graph.owning_module).ranges
-        limits = {f"range of {size}": f"{low} to {high}" for size, (low, high) in ranges.items()}
+        limits = {f"range of {s}": f"{low} to {high}" for s, (low, high) in env.ranges.items()}
         helper.set_model_props(model, limits)
         files.write(model, self._constants(weights), path)
 

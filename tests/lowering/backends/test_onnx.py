@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from acc.errors import UnsupportedOpError, UsageError
+from acc.errors import GuardError, UnsupportedOpError, UsageError
 from lowering import lower
 from lowering.backends.onnx import files
 from tests.support import zoo
@@ -67,3 +67,22 @@ def test_what_a_file_cannot_hold_is_refused_by_name(forward, message, tmp_path):
 def test_another_backend_has_no_file(tmp_path):
     with pytest.raises(UsageError, match='backend="onnx"'):
         lower(torch.sin, torch.ones(2), backend="reference").export(tmp_path / "m.onnx")
+
+
+def test_a_file_keeps_the_guards_on_sizes(tmp_path):
+    def model(x, y, z):
+        return x.view(-1, 2).sum(), x + y, z * 2
+
+    n, m = torch.export.Dim("n", min=2, max=8), torch.export.Dim("m")
+    sample, dims = [torch.ones(4), torch.ones(4), torch.ones(5)], [{0: n}, {0: n}, {0: 2 * m + 1}]
+    lowered = lower(model, sample, backend="onnx", dynamic_shapes=dims)
+    lowered.export(tmp_path / "m.onnx")
+    assert (
+        run(tmp_path / "m.onnx", x=torch.ones(8), y=torch.ones(8), z=torch.ones(9))["output_0"] == 8
+    )
+    for lengths in [(10, 10, 5), (0, 0, 5), (4, 1, 5), (4, 4, 6)]:
+        call = dict(zip("xyz", map(torch.ones, lengths), strict=True))
+        with pytest.raises(GuardError):
+            lowered(**call)
+        with pytest.raises(Exception, match="Check"):
+            run(tmp_path / "m.onnx", **call)
