@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from acc.ir import inert
 from acc.torch_private import overrides_dispatch, overrides_torch_function
+from acc.torch_private.on_demand import OnDemand
 
 _SEQUENCES = (tuple, list, fx.immutable_collections.immutable_list)
 
@@ -19,7 +20,8 @@ def is_special(value: Any) -> bool:
     cls = type(value)
     if cls is Tensor or cls is nn.Parameter or not issubclass(cls, Tensor):
         return False
-    return overrides_torch_function(cls) or overrides_dispatch(cls)
+    is_plain = issubclass(cls, OnDemand)  # it is only somewhere else
+    return not is_plain and (overrides_torch_function(cls) or overrides_dispatch(cls))
 
 
 def any_special(values: Any) -> bool:

@@ -19,6 +19,7 @@ from torch import Tensor
 import acc
 from acc.errors import AccError, ArchiveError
 from lowering.artifact import files, tensors
+from lowering.artifact.shelf import Shelf
 
 FORMAT = 2
 MANIFEST, GRAPH, WEIGHTS = "manifest.json", "graph.json", "weights.safetensors"
@@ -100,9 +101,18 @@ def read(path: files.StrPath) -> Contents:
                 digest.update(data := member.read(count))
                 return data
 
-            weights = tensors.read(take, info.file_size)
+            weights = tensors.read(take, info.file_size, _shelf(archive, info))
         _check_digest(path, manifest, WEIGHTS, digest)
         return Contents(manifest, json.loads(text), weights)
+
+
+def _shelf(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Shelf | None:
+    """A member's bytes follow a header of 30, which ends with the lengths of two more fields."""
+    if not hasattr(os, "preadv"):
+        return None
+    stream: Any = archive.fp
+    lengths = struct.unpack("<HH", os.pread(stream.fileno(), 4, info.header_offset + 26))
+    return Shelf(stream, info.header_offset + 30 + sum(lengths))
 
 
 def describe(path: files.StrPath) -> tuple[dict[str, Any], dict[str, Any]]:

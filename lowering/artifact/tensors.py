@@ -7,12 +7,16 @@ from __future__ import annotations
 
 import json
 import math
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from acc.torch_private.on_demand import real
+from lowering.artifact.shelf import LEAST_BYTES, Shelf
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -51,10 +55,11 @@ def write(tensors: Mapping[str, Tensor], put: Callable[[Any], object]) -> None:
     put(len(text).to_bytes(8, "little") + text)
     for _, tensor in ordered:
         # By way of DLPack, since `Tensor.numpy` would stop the model's tensor from resizing.
-        put(np.from_dlpack(_as_bytes(tensor.detach().cpu().resolve_neg().contiguous())).data)
+        dense = real(tensor).detach().cpu().resolve_neg().contiguous()
+        put(np.from_dlpack(_as_bytes(dense)).data)
 
 
-def read(take: Callable[[int], bytes], size: int) -> dict[str, Tensor]:
+def read(take: Callable[[int], bytes], size: int, shelf: Shelf | None) -> dict[str, Tensor]:
     """Raises ValueError if the `size` bytes that `take` gives are not a safetensors file."""
     length = int.from_bytes(take(8), "little")
     if length > min(size - 8, _MAX_HEADER):
@@ -69,7 +74,14 @@ def read(take: Callable[[int], bytes], size: int) -> dict[str, Tensor]:
         raise ValueError("its tensors do not add up to its size")
 
     tensors = {}
-    for _, _, key, dtype, shape in entries:
+    for start, end, key, dtype, shape in entries:
+        if shelf and end - start >= LEAST_BYTES:
+            checksum = 0
+            for at in range(start, end, _CHUNK):
+                checksum = zlib.crc32(take(min(_CHUNK, end - at)), checksum)
+            like = torch.empty(shape, dtype=dtype, device="meta")
+            tensors[key] = shelf.tensor(like, 8 + length + start, checksum)
+            continue
         tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
         memory = _as_bytes(tensors[key]).numpy().data
         for at in range(0, len(memory), _CHUNK):

@@ -21,6 +21,7 @@ from acc.capture.state.snapshot import MISSING
 from acc.errors import ArchiveError
 from acc.ir import structure
 from acc.ir.source import Source
+from acc.torch_private.on_demand import real as made
 from lowering.artifact import container, weights
 from lowering.artifact.records import KINDS, ClassName, name_of, record_class
 
@@ -170,7 +171,7 @@ class Reader:
     """Raises ValueError, or a lookup's own error, on what no `Writer` wrote."""
 
     def __init__(
-        self, graph: Mapping[str, Any], tensors: Mapping[str, Tensor], classes: Iterable[type]
+        self, graph: Mapping[str, Any], tensors: dict[str, Tensor], classes: Iterable[type]
     ) -> None:
         self.tensors = tensors
         self.nodes: dict[str, fx.Node] = {}
@@ -246,6 +247,7 @@ class Reader:
             case "set" if objects:
                 return set(each(content))
             case "tensor" if objects:
+                self.tensors[content] = made(self.tensors[content])
                 return self.tensors[content]
             case "class" if objects:
                 return self.cls(content, real=real)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from acc.ir import metadata
+from acc.torch_private.on_demand import OnDemand, real
 from lowering.artifact import container, tensors
 
 _QUANTIZED = ("torch.qint8", "torch.quint8")
@@ -16,7 +17,7 @@ _QUANTIZED = ("torch.qint8", "torch.quint8")
 
 def obstacle(tensor: Tensor) -> str | None:
     """Why a tensor cannot be saved, if it cannot."""
-    if type(tensor) not in (Tensor, nn.Parameter):
+    if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, OnDemand):
         return f"a {type(tensor).__name__}"
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
         return "a meta, nested or sparse tensor"
@@ -26,7 +27,6 @@ def obstacle(tensor: Tensor) -> str | None:
 
 def split(tensor: Tensor) -> tuple[Tensor, dict[str, Any]]:
     """The elements to store, and the notes that restore the rest."""
-    tensor = tensor.detach()
     notes: dict[str, Any] = {} if tensor.is_cpu else {"device": str(tensor.device)}
     if tensor.is_quantized:
         qparams = metadata.describe(tensor).qparams
@@ -34,14 +34,17 @@ def split(tensor: Tensor) -> tuple[Tensor, dict[str, Any]]:
         tensor = tensor.int_repr()
     elif tensor.is_complex():
         notes["complex"] = True
-        tensor = torch.view_as_real(tensor.resolve_conj())
+        tensor = torch.view_as_real(tensor.detach().resolve_conj())
     if tensor.stride() != torch.empty(tensor.shape, device="meta").stride():
         notes["strides"] = list(tensor.stride())
     return tensor, notes
 
 
 def join(elements: Tensor, notes: Mapping[str, Any]) -> Tensor:
-    tensor = elements.to(notes.get("device", "cpu"))
+    if isinstance(elements, OnDemand) and notes.keys() == {"strides"}:
+        like = _with_strides(elements.on_meta(), notes["strides"])
+        return OnDemand(like, lambda: join(real(elements), notes))
+    tensor = real(elements).to(notes.get("device", "cpu"))
     if "strides" in notes:
         tensor = _with_strides(tensor, notes["strides"])
     if "quantized" in notes:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from acc.ir import metadata
+from acc.torch_private.on_demand import real
 from passes.shapes.inference import symbolic
 
 
@@ -67,7 +68,7 @@ class Weights:
 
     def _compute(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
-            return self._attribute(node).detach()
+            return real(self._attribute(node)).detach()
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         return metadata.call_target(node, args, kwargs, self._module)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+from acc.torch_private.on_demand import real
 from lowering.artifact.recipe import Recipe
+from lowering.build.partition import Place
 from lowering.build.pipeline import build, choose_backend, progress
 from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import Code, Variant
@@ -13,6 +17,10 @@ def rebuilt(recipe: Recipe) -> Variant:
     devices = {pattern.device.type for pattern in patterns if pattern.device}
     backend = choose_backend(recipe.settings, devices)
     built = build(recipe.captured(), backend, recipe.settings, recipe.dynamic or None)
+    places = built.stitched.plan.places
+    read = {n.target for n in places if n.op == "get_attr" and places[n] is not Place.LOAD}
+    objects = {path: real(each) if path in read else each for path, each in recipe.objects.items()}
+    recipe = replace(recipe, objects=objects)  # what a call itself reads must be in memory
     return loaded(Variant(recipe, Code(built, recipe.objects), WeightStore()))
 
 

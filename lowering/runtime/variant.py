@@ -16,6 +16,7 @@ from acc.calls.patterns import Found
 from acc.errors import GuardError
 from acc.ir import facts, metadata
 from acc.ir.registry import Trait
+from acc.torch_private.on_demand import OnDemand
 from acc.torch_private.tables import tables_of
 from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
@@ -169,7 +170,8 @@ def may_change(node: fx.Node) -> bool:
 def _kind(tensor: Tensor) -> str:
     shape = "nested" if tensor.is_nested else list(tensor.shape)
     layout = "" if tensor.layout == torch.strided else f", {tensor.layout}"
-    obstacle = f", {what}" if (what := door.obstacle(tensor)) else ""
+    what = None if isinstance(tensor, OnDemand) else door.obstacle(tensor)
+    obstacle = f", {what}" if what else ""
     return f"{tensor.dtype} {shape} on {tensor.device}{layout}{obstacle}"
 
 

@@ -22,6 +22,7 @@ from acc.errors import AccError, VerificationError
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
 from acc.torch_private import tf32_settings
+from acc.torch_private.on_demand import OnDemand
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
 from lowering.runtime.module import LoweredModule, parts_of
@@ -195,7 +196,8 @@ def undone(models: Iterable[Any], call: Call) -> AbstractContextManager[None]:
         reachable += [state.slot.holder for state in graph.convention.state]
         reachable += [value for value in objects if isinstance(value, nn.Module)]
         if any(metadata.traits(n) & Trait.WRITES or n in facts.writes for n in graph.graph.nodes):
-            written += [*graph.parameters(), *graph.buffers()]
+            weights = (*graph.parameters(), *graph.buffers())
+            written += [each for each in weights if not isinstance(each, OnDemand)]
             written += structure.tensors_in([state.slot.get() for state in graph.convention.state])
     return session.undone(reachable, written)
 

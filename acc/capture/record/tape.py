@@ -25,6 +25,7 @@ from acc.ir import facts, metadata, structure, subclasses
 from acc.ir.registry import Recording, Trait, active
 from acc.ir.source import Source
 from acc.torch_private import no_torch_function
+from acc.torch_private.on_demand import OnDemand
 
 _LITERALS = frozenset(
     {*structure.SCALARS, type(...), torch.layout, torch.memory_format, torch.qscheme}
@@ -367,7 +368,9 @@ class Tape:
                 origin = self.call(acc_ops.clone, tensor, input=literal, memory_format=None)
             else:
                 self.strangers.append((weakref.ref(tensor), self.source()))
-                as_it_is = isinstance(tensor, nn.Parameter) or subclasses.is_special(tensor)
+                as_it_is = isinstance(tensor, nn.Parameter | OnDemand) or subclasses.is_special(
+                    tensor
+                )
                 origin = self._constant(tensor if as_it_is else tensor.detach())
             self.bind_tensor(tensor, origin, made_here=False)
             self._adopted[id(tensor)] = self._origins[id(tensor)]

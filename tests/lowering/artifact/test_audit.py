@@ -72,7 +72,9 @@ def test_what_no_trace_could_record_is_refused(saved, tmp_path, edit):
 
 
 def test_a_file_that_is_written_again_unchanged_loads(saved, tmp_path):
-    assert load(with_nodes_edited(saved, tmp_path / "same.acc", lambda nodes: None)).report.converted
+    assert load(
+        with_nodes_edited(saved, tmp_path / "same.acc", lambda nodes: None)
+    ).report.converted
 
 
 @pytest.mark.filterwarnings("ignore")

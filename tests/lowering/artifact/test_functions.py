@@ -14,6 +14,8 @@ from acc.errors import ArchiveError
 from lowering import load, lower
 from tests.support.forging import forged
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*left to PyTorch")
+
 IMAGE = torch.randn(1, 4, 6, 6)
 
 
