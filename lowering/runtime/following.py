@@ -28,9 +28,12 @@ class Follower:
 
     def program_as_traced(self) -> Program:
         """For the model as it was, with the weights that it has now."""
+        self.catch_up()
+        return self.variant.program_as_it_was() if self._is_frozen else self.variant.program()
+
+    def catch_up(self) -> None:
         if (findings := self.reads.now()) is not self._seen:
             self._put_up_with(findings)
-        return self.variant.program_as_it_was() if self._is_frozen else self.variant.program()
 
     def unload_if_stale(self) -> None:
         findings = self.reads.now()

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from acc.arguments import usage_error
 from acc.errors import GuardError
-from acc.ir.registry import active
+from acc.ir.registry import activated, active
 from acc.ir.source import Source
 from acc.torch_private import Convertible, ambient
 from acc.torch_private.raw_tensors import real_ops
@@ -52,7 +52,8 @@ class LoweredModule(Convertible):
         self, variant: Variant, reads: Reads | None = None, keywords: NeutralKeywords | None = None
     ) -> None:
         self._variant, self._keywords = variant, keywords or NeutralKeywords(variant.recipe)
-        self._program = Follower(variant, reads).program_as_traced if reads else variant.program
+        self._follower = follower = Follower(variant, reads) if reads else None
+        self._program = follower.program_as_traced if follower else variant.program
 
     @property
     def report(self) -> Report:
@@ -77,8 +78,9 @@ class LoweredModule(Convertible):
         return variant.run(self._program(), inputs, found)
 
     def _run_in_pytorch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with real_ops():
-            self._program()  # so that the graph has the model's present weights
+        if self._follower:
+            with real_ops(), activated(None):
+                self._follower.catch_up()  # so that the graph has the model's present weights
         return self._variant.code.built.optimized(*args, **self._keywords.without(kwargs))
 
     def _check_stand_ins(self, tensors: Sequence[Tensor]) -> None:
