@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -21,7 +22,7 @@ from lowering.build import partition
 from lowering.build.outputs import prepare_outputs
 from lowering.build.report import Report, report_on
 from lowering.build.stitch import Stitched
-from lowering.kit.backend import Backend
+from lowering.kit.backend import Backend, NoCompilerError
 from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
 from passes.core.rewrite import require, restricted_by
@@ -104,18 +105,19 @@ def _format_for(backend: Backend, settings: Settings, layer: fx.Node) -> str:
     return format
 
 
-def choose_backend(settings: Settings, devices: set[str]) -> Backend:
-    """`devices` are the types of those that the inputs are on."""
+def choose_backend(settings: Settings, devices: set[str], *, is_cached: bool = False) -> Backend:
+    """`devices` are the types of those that the inputs are on. Code that `is_cached` needs no
+    compiler."""
     backend, devices = settings.backend, devices or {"cpu"}
     if not isinstance(backend, str | Backend):
         raise arguments.usage_error(
             f"backend is a {type(backend).__name__}", 'pass a name, such as "cpu"'
         )
     if backend == "auto":
-        chosen = _automatic(devices)
+        chosen = _automatic(devices, is_cached)
     else:
         chosen = backend if isinstance(backend, Backend) else find_backend(backend)
-        chosen.check_available()
+        _check_available(chosen, is_cached)
     if chosen.devices is not None and devices.isdisjoint(chosen.devices):
         raise arguments.usage_error(
             f"the {chosen.name} backend takes tensors on {' or '.join(chosen.devices)}, and the "
@@ -131,14 +133,19 @@ def choose_backend(settings: Settings, devices: set[str]) -> Backend:
     return chosen
 
 
-def _automatic(devices: set[str]) -> Backend:
+def _check_available(backend: Backend, is_cached: bool) -> None:
+    with contextlib.suppress(NoCompilerError) if is_cached else contextlib.nullcontext():
+        backend.check_available()
+
+
+def _automatic(devices: set[str], is_cached: bool) -> Backend:
     # A model on an accelerator often takes lengths or offsets on the CPU as well.
     name, *others = sorted(devices - {"cpu"}) or ["cpu"]
     try:
         if others or name not in _NATIVE_BACKENDS:
             raise BuildError(f"there is no native backend for {' and '.join(sorted(devices))}")
         backend = find_backend(name)
-        backend.check_available()
+        _check_available(backend, is_cached)
     except BuildError as error:
         warnings.warn(
             f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4

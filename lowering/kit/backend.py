@@ -11,7 +11,7 @@ from typing import Any, Literal
 import sympy
 from torch import Tensor, fx
 
-from acc.errors import UsageError
+from acc.errors import BuildError, UsageError
 from acc.ir import facts
 from acc.ir.registry import OPS, Function
 from acc.ir.source import Source
@@ -27,6 +27,10 @@ from passes.shapes.sizes import Size
 
 Check = Callable[[fx.Node], str | None]  # the reason for refusing a node, or None
 Program = Callable[..., Sequence[Any]]
+
+
+class NoCompilerError(BuildError):
+    """A backend can build nothing new, though its cache may have what a saved model needs."""
 
 
 @dataclass(frozen=True)

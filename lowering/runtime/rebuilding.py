@@ -7,7 +7,8 @@ from dataclasses import replace
 from acc.torch_private.on_demand import real
 from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
-from lowering.build.pipeline import build, choose_backend, progress
+from lowering.build.pipeline import Built, build, choose_backend, progress
+from lowering.kit.backend import NoCompilerError
 from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import Code, Variant
 
@@ -15,8 +16,15 @@ from lowering.runtime.variant import Code, Variant
 def rebuilt(recipe: Recipe) -> Variant:
     patterns = recipe.convention.tensor_patterns()
     devices = {pattern.device.type for pattern in patterns if pattern.device}
-    backend = choose_backend(recipe.settings, devices)
-    built = build(recipe.captured(), backend, recipe.settings, recipe.dynamic or None)
+
+    def attempt(*, is_cached: bool) -> Built:
+        backend = choose_backend(recipe.settings, devices, is_cached=is_cached)
+        return build(recipe.captured(), backend, recipe.settings, recipe.dynamic or None)
+
+    try:
+        built = attempt(is_cached=True)
+    except NoCompilerError:
+        built = attempt(is_cached=False)
     places = built.stitched.plan.places
     read = {n.target for n in places if n.op == "get_attr" and places[n] is not Place.LOAD}
     objects = {path: real(each) if path in read else each for path, each in recipe.objects.items()}

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 _DEFAULT_MEGABYTES = 512
 _CHECKSUM_BYTES = 32
 # The folder may hold the user's files too, and only these are ever removed.
-_BUILT = re.compile(r"\w+-[0-9a-f]{32}\.s?o")
+_BUILT = re.compile(r"\w+-[0-9a-f]{32}\.(s?o|json)")
 _WORKSHOP = re.compile(r"building-\w{8}")
 _LOCKED = "locked"  # a file that a builder adds to its workshop once it holds the lock
 _LONGEST_BUILD = 3600  # seconds
@@ -56,9 +56,7 @@ def digest(*parts: str) -> str:
 def cached(path: Path, build: Callable[[Path], object], use: Callable[[Path], Result]) -> Result:
     """`use` a file of the cache, which is built if it is missing or damaged."""
     with contextlib.suppress(OSError):
-        content = path.read_bytes()
-        if _sealed(content[:-_CHECKSUM_BYTES]) == content:
-            _note_use(path)
+        if read(path) is not None:
             return use(path)
     most = limit()
     try:
@@ -72,6 +70,23 @@ def cached(path: Path, build: Callable[[Path], object], use: Callable[[Path], Re
             raise BuildError(f"there is nowhere to build: {second}", hint=hint) from second
     _tidy(path.parent, most)
     return result
+
+
+def read(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
+    with contextlib.suppress(OSError):
+        sealed = path.read_bytes()
+        if _sealed(content := sealed[:-_CHECKSUM_BYTES]) == sealed:
+            _note_use(path)
+            return content
+    return None
+
+
+def write(path: Path, content: bytes) -> None:
+    """If the cache can be written."""
+    if read(path) != content:
+        with contextlib.suppress(OSError):
+            _in_workshop(path.parent, path.name, lambda draft: draft.write_bytes(content), id, path)
 
 
 def _sealed(content: bytes) -> bytes:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from acc.errors import UsageError
 
@@ -14,24 +17,42 @@ from acc.errors import UsageError
 class InstructionSet:
     name: str
     flags: tuple[str, ...]
-    feature: str | None = None  # the macro by which a compiler says that a processor has it
+    machine: str | None = None  # as compilers name it; None for any
+    features: tuple[str, ...] = ()  # as Linux names them, less any underscore
+
+    def is_in(self, macros: Mapping[str, str]) -> bool:
+        """Whether a compiler that has these macros may use it."""
+        needed = [f"__{self.machine}__"] if self.machine else []
+        needed += [_MACROS.get(name, f"__{name.upper()}__") for name in self.features]
+        return all(macro in macros for macro in needed)
 
 
+def _x86(name: str, *features: str) -> InstructionSet:
+    features = ("avx2", "fma", "f16c", *features)
+    return InstructionSet(name, tuple(f"-m{each}" for each in features), "x86_64", features)
+
+
+_MACROS = {"asimddp": "__ARM_FEATURE_DOTPROD"}
+_AVX512 = ("avx512f", "avx512bw", "avx512vl", "avx512dq")
 _IS_ARM = platform.machine() in ("arm64", "aarch64")
 # Tuned for Zen, gcc keeps integers in the vector registers that the kernels need.
 NATIVE = InstructionSet(
     "native", ("-mcpu=native",) if _IS_ARM else ("-march=native", "-mtune=generic")
 )
-INSTRUCTION_SETS = {
+TARGETS = {  # the fastest first
     each.name: each
     for each in (
-        NATIVE,
-        InstructionSet("avx512", ("-mavx512f", "-mavx512bw", "-mfma"), "__AVX512BW__"),
-        InstructionSet("avx2", ("-mavx2", "-mfma"), "__AVX2__"),
-        InstructionSet("neon", (), "__aarch64__"),
+        _x86("avx512bf16", *_AVX512, "avx512vnni", "avx512bf16"),
+        _x86("avx512vnni", *_AVX512, "avx512vnni"),
+        _x86("avx512", *_AVX512),
+        _x86("avxvnni", "avxvnni"),
+        _x86("avx2"),
+        InstructionSet("neondot", ("-march=armv8.2-a+dotprod",), "aarch64", ("asimddp",)),
+        InstructionSet("neon", (), "aarch64"),
         *(InstructionSet(f"portable{n}", (f"-DACC_PORTABLE_LANES={n}",)) for n in (4, 8, 16)),
     )
 }
+INSTRUCTION_SETS = {NATIVE.name: NATIVE, **TARGETS}
 
 
 def instruction_set() -> InstructionSet:
@@ -42,6 +63,19 @@ def instruction_set() -> InstructionSet:
             f"ACC_CPU_ISA is {name!r}", hint=f"choose from {', '.join(INSTRUCTION_SETS)}"
         )
     return INSTRUCTION_SETS[name]
+
+
+@functools.cache
+def processor_for(isa: InstructionSet) -> str:
+    """All about this processor that decides whether such code runs, found with no compiler."""
+    try:
+        text = Path("/proc/cpuinfo").read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return f"{platform.machine()} {platform.node()}"
+    listed = re.search(r"(?m)^(?:flags|Features)\s*:(.*)", text)
+    features = set(listed[1].replace("_", "").split() if listed else [platform.node()])
+    relevant = features if isa is NATIVE else features.intersection(isa.features)
+    return " ".join([platform.machine(), *sorted(relevant)])
 
 
 @dataclass(frozen=True)

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import functools
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import tempfile
+import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from acc.errors import BuildError
 from lowering.backends.cpu import disk_cache, target
 from lowering.backends.cpu.disk_cache import cached, digest
 from lowering.backends.cpu.headers import KERNELS, NARROW_KERNELS
+from lowering.kit.backend import NoCompilerError
 
 # Hidden, because libgomp has an `acc_wait` of its own, for OpenACC.
 FLAGS = (
@@ -36,22 +41,39 @@ _INSTALL = (
     "install one (Debian and Ubuntu: apt install gcc; Fedora: dnf install gcc; macOS: "
     "xcode-select --install), or point CC at yours"
 )
+_SECONDS_TO_RETRY = 60  # after the kernels have failed to build. The disk may have been full
 _libraries: dict[Path, ctypes.CDLL] = {}
+_failures: dict[tuple[Toolchain, Path, Path], tuple[float, BuildError]] = {}
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    command: tuple[str, ...]  # the compiler and its flags
-    vectors: target.Vectors
+    compiler: tuple[str, ...]  # empty if it is gone, and only what it built is left in the cache
+    isa: target.InstructionSet
     identity: str  # all that the built code depends on, apart from the generated source
+    macros: Mapping[str, str] = field(compare=False)  # that it has after it reads target.h
 
     def __str__(self) -> str:
-        options = (word for word in self.command if word not in FLAGS)
-        return f"{shlex.join(options)}, cached in {disk_cache.folder()}"
+        return f"{shlex.join((*self.compiler, *self.isa.flags))}, cached in {disk_cache.folder()}"
+
+    @functools.cached_property
+    def vectors(self) -> target.Vectors:
+        return target.Vectors.of(self.macros)
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        if not self.compiler:
+            raise _no_compiler()
+        return (*self.compiler, *FLAGS, *self.isa.flags)
+
+    def kernels(self, *, is_narrow: bool) -> dict[str, bytes]:
+        """Object files by their names. The narrow ones are built only for a program with one."""
+        folder = disk_cache.folder()
+        kernels = kernel_objects(self, folder)
+        return kernels | kernel_objects(self, folder, NARROW_KERNELS) if is_narrow else kernels
 
     def library(self, loops: str, steps: str, *, is_narrow: bool = False) -> ctypes.CDLL:
-        """Compile generated code, link it with the kernels, and load it. The narrow kernels are
-        compiled only for a program that has one."""
+        """Compile generated code, link it with the kernels, and load it."""
         folder = disk_cache.folder()
 
         def build(out: Path) -> None:
@@ -63,9 +85,7 @@ class Toolchain:
 
             with ThreadPoolExecutor() as pool:
                 parts = ("loops", "steps"), (loops, steps), (LOOP_FLAGS, STEP_FLAGS)
-                generated, kernels = pool.map(compiled, *parts), kernel_objects(self, folder)
-                if is_narrow:
-                    kernels = kernels | kernel_objects(self, folder, NARROW_KERNELS)
+                generated, kernels = pool.map(compiled, *parts), self.kernels(is_narrow=is_narrow)
                 for name, content in kernels.items():
                     out.with_name(name).write_bytes(content)
                 objects = [*generated, *map(out.with_name, kernels)]
@@ -75,6 +95,11 @@ class Toolchain:
         code = (re.sub(r"(?m)^ *//.*", "", source) for source in (loops, steps))
         path = folder / f"program-{digest(self.identity, *LOOP_FLAGS, *STEP_FLAGS, *code)}.so"
         if path not in _libraries:
+            if self.compiler:
+                known = json.dumps([self.identity, self.macros], sort_keys=True)
+                disk_cache.write(_record_of(self.isa), known.encode())
+            elif disk_cache.read(path) is None:
+                raise _no_compiler()
             _libraries.setdefault(path, cached(path, build, _loaded))
         return _libraries[path]
 
@@ -90,8 +115,15 @@ def kernel_objects(tools: Toolchain, folder: Path, sources: Path = KERNELS) -> d
         name = f"{source.stem}-{tools.identity}.o"
         return name, cached(folder / name, build, Path.read_bytes)
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return dict(pool.map(built, sorted(sources.glob("*.c"))))
+    # `optimize` would otherwise wait for the same failure in each submodule.
+    if (failure := _failures.get((tools, folder, sources))) and time.monotonic() < failure[0]:
+        raise copy.copy(failure[1])
+    try:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return dict(pool.map(built, sorted(sources.glob("*.c"))))
+    except BuildError as error:
+        _failures[tools, folder, sources] = time.monotonic() + _SECONDS_TO_RETRY, copy.copy(error)
+        raise
 
 
 def _loaded(path: Path) -> ctypes.CDLL:
@@ -104,28 +136,75 @@ def _loaded(path: Path) -> ctypes.CDLL:
 
 
 def toolchain() -> Toolchain:
-    """The one that `CC` and `ACC_CPU_ISA` select."""
-    names = [os.environ["CC"]] if os.environ.get("CC") else ["cc", "gcc", "clang"]
-    for name in names:
+    """The one that `CC` and `ACC_CPU_ISA` select, or else the last that filled the cache."""
+    try:
+        return installed()
+    except NoCompilerError:
+        isa = target.instruction_set()
+        if (known := disk_cache.read(_record_of(isa))) is None:
+            raise
+        return Toolchain((), isa, *json.loads(known))
+
+
+def installed() -> Toolchain:
+    compiler, isa = _compiler(), target.instruction_set()
+    if isa.machine and not isa.is_in(_macros(*compiler, *target.NATIVE.flags)):
+        raise BuildError(f"ACC_CPU_ISA is {isa.name}, which this processor lacks", hint="unset it")
+    return _toolchain(compiler, isa)
+
+
+def for_target(name: str | None) -> Toolchain:
+    """One whose code need not run here. With no name, the best target that this machine has."""
+    compiler = _compiler()
+    isa = target.TARGETS[name] if name else target.instruction_set()
+    if isa is target.NATIVE:
+        native = _macros(*compiler, *isa.flags)
+        isa = next(each for each in target.TARGETS.values() if each.is_in(native))
+    if isa.machine and f"__{isa.machine}__" not in _macros(*compiler):
+        if not (cross := shutil.which(program := f"{isa.machine}-linux-gnu-gcc")):
+            hint = f"install {program}, or point CC at another compiler for that processor"
+            raise BuildError(f"{compiler[0]} does not build for {isa.name}", hint=hint)
+        compiler = (cross,)
+    return _toolchain(compiler, isa)
+
+
+def _compiler() -> tuple[str, ...]:
+    for name in _compiler_names():
         program, *options = [name] if os.path.exists(name) else shlex.split(name)
         if path := shutil.which(program):
-            return _toolchain((path, *options), target.instruction_set())
-    raise BuildError(
-        f"the cpu backend needs a C compiler, and found no {' or '.join(names)}", hint=_INSTALL
-    )
+            return (path, *options)
+    raise _no_compiler()
+
+
+def _compiler_names() -> list[str]:
+    return [os.environ["CC"]] if os.environ.get("CC", "").strip() else ["cc", "gcc", "clang"]
+
+
+def _no_compiler() -> NoCompilerError:
+    names = " or ".join(_compiler_names())
+    what = f"the cpu backend needs a C compiler, and found no {names}"
+    return NoCompilerError(what, hint=_INSTALL)
 
 
 @functools.cache
 def _toolchain(compiler: tuple[str, ...], isa: target.InstructionSet) -> Toolchain:
-    if isa.feature and isa.feature not in _macros(*compiler, *target.NATIVE.flags):
-        raise BuildError(f"ACC_CPU_ISA is {isa.name}, which this processor lacks", hint="unset it")
     command = (*compiler, *FLAGS, *isa.flags)
     macros = _macros(*command)  # they name the compiler's version, and every feature in use
-    sources = [path.read_text(encoding="utf-8") for path in sorted(KERNELS.rglob("*.[ch]"))]
-    identity = digest(*command, repr(sorted(macros.items())), *sources)
-    return Toolchain(command, target.Vectors.of(macros), identity)
+    identity = digest(*command, repr(sorted(macros.items())), _version_of_kernels())
+    return Toolchain(compiler, isa, identity, macros)
 
 
+def _record_of(isa: target.InstructionSet) -> Path:
+    key = digest(isa.name, target.processor_for(isa), *FLAGS, _version_of_kernels())
+    return disk_cache.folder() / f"toolchain-{key}.json"
+
+
+@functools.cache
+def _version_of_kernels() -> str:
+    return digest(*(path.read_text(encoding="utf-8") for path in sorted(KERNELS.rglob("*.[ch]"))))
+
+
+@functools.cache
 def _macros(*command: str) -> dict[str, str]:
     text = _run(*command, "-dM", "-E", KERNELS / "target.h")
     return dict(re.findall(r"#define (\S+) ?(.*)", text))

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from acc.errors import BuildError, UsageError
-from lowering import assert_agrees, lower
-from lowering.backends.cpu import disk_cache, toolchain
+from lowering import assert_agrees, load, lower
+from lowering.backends.cpu import disk_cache, target, toolchain
 from lowering.kit.weights import Weights
 from lowering.runtime.module import parts_of
 
@@ -66,6 +66,51 @@ def test_a_failing_compiler_is_quoted_and_leaves_nothing_behind(cache, tmp_path,
             works(2)
     assert not list(cache.glob("building-*"))
     works(2)
+
+
+def test_kernels_that_failed_to_build_are_not_tried_again_at_once(tmp_path, monkeypatch):
+    log, path = tmp_path / "log", tmp_path / "cc"
+    first = min(toolchain.KERNELS.glob("*.c"))
+    script = f'case "$*" in *{first}*) echo >> {log}; exit 1;; *" -c "*) exit 1;; esac'
+    path.write_text(f'#!/bin/sh\n{script}\nexec cc "$@"\n')
+    path.chmod(0o755)
+    monkeypatch.setenv("CC", str(path))
+    for scale in (2, 3):
+        with pytest.raises(BuildError, match="compiler failed"):
+            works(scale)
+    assert log.read_text() == "\n"
+    monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 61)
+    with pytest.raises(BuildError, match="compiler failed"):
+        works(2)
+    assert log.read_text() == "\n\n"
+
+
+@pytest.mark.parametrize("precision", [None, "int8"])
+def test_load_needs_no_compiler_if_the_cache_has_the_model(precision, tmp_path, monkeypatch):
+    lowered = lower(torch.nn.Linear(64, 64), x := torch.randn(3, 64), precision=precision)
+    lowered.save(tmp_path / "model.acc")
+    monkeypatch.setattr(toolchain, "_libraries", {})  # as in another process
+    load(tmp_path / "model.acc")
+    monkeypatch.setattr(toolchain, "_libraries", {})
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    served = load(tmp_path / "model.acc")
+    assert served.report.backend == "cpu" and torch.equal(served(x), lowered(x))
+
+
+@pytest.mark.parametrize("change", ["model", "processor"])
+def test_with_no_compiler_code_for_something_else_is_not_used(change, cache, tmp_path, monkeypatch):
+    lower(lambda x: x * 5, X).save(tmp_path / "model.acc")
+    monkeypatch.setattr(toolchain, "_libraries", {})
+    if change == "model":
+        next(cache.glob("*.so")).unlink()
+    else:
+        monkeypatch.setattr(target, "processor_for", lambda isa: "another")
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.raises(BuildError, match="apt install gcc"):
+        load(tmp_path / "model.acc", backend="cpu")
+    with pytest.warns(UserWarning, match="needs a C compiler"):
+        assert load(tmp_path / "model.acc", backend="auto").report.backend != "cpu"
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):
@@ -131,7 +176,10 @@ def test_the_cache_keeps_what_was_used_last_and_all_that_is_not_its_own(cache, m
     first, second = built(2), built(3)
     monkeypatch.setattr(toolchain, "_libraries", {})  # as in another process
     works(2)
-    monkeypatch.setenv("ACC_CACHE_MB", str(2.5 * first.stat().st_size / 2**20))
+    (record,) = cache.glob("*.json")
+    monkeypatch.setenv(
+        "ACC_CACHE_MB", str((2.5 * first.stat().st_size + record.stat().st_size) / 2**20)
+    )
     third = built(4)
     assert first.exists() and third.exists() and not second.exists()
     assert all(path.exists() for path in foreign)

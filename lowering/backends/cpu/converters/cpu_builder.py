@@ -224,6 +224,6 @@ backend = Backend(
     requires=[dtype_in(*FORMATS), is_strided],
     widens_halves=True,
     passes=[caches.mark_appends],
-    check_available=lambda: str(toolchain.toolchain()),
+    check_available=lambda: str(toolchain.installed()),
 )
 add_converters(backend)

@@ -17,6 +17,7 @@ from acc.torch_private.raw_tensors import real_empty, real_ops
 from lowering import KernelTime
 from lowering.backends.cpu.runtime import arenas
 from lowering.backends.cpu.runtime.executable import Dense, Executable, Plan
+from lowering.kit.backend import NoCompilerError
 
 Key = tuple[int, ...]  # as `Executable.plan` takes it
 Repeats = tuple[tuple[int, ...], ...]  # for each input, the dims along which it is expanded
@@ -111,7 +112,10 @@ class NativeProgram:
         with real_ops():
             cores = [x[tuple(slice(None if step else 1) for step in x.stride())] for x in inputs]
             if (program := self._rebuilt.get(repeats)) is None:
-                program = NativeProgram(self._rebuild(repeats), self.weights, self._rebuild)
+                try:
+                    program = NativeProgram(self._rebuild(repeats), self.weights, self._rebuild)
+                except NoCompilerError:
+                    return self._run_on_copies(self.plan(key), inputs)
                 self._rebuilt[repeats] = program
         return program._run_on_copies(program.plan(key), cores)
 
