@@ -114,7 +114,7 @@ def choose_backend(settings: Settings, devices: set[str], *, is_cached: bool = F
             f"backend is a {type(backend).__name__}", 'pass a name, such as "cpu"'
         )
     if backend == "auto":
-        chosen = _automatic(devices, is_cached)
+        chosen = _automatic(devices, settings.precision, is_cached)
     else:
         chosen = backend if isinstance(backend, Backend) else find_backend(backend)
         _check_available(chosen, is_cached)
@@ -138,7 +138,7 @@ def _check_available(backend: Backend, is_cached: bool) -> None:
         backend.check_available()
 
 
-def _automatic(devices: set[str], is_cached: bool) -> Backend:
+def _automatic(devices: set[str], precision: str | None, is_cached: bool) -> Backend:
     # A model on an accelerator often takes lengths or offsets on the CPU as well.
     name, *others = sorted(devices - {"cpu"}) or ["cpu"]
     try:
@@ -147,10 +147,19 @@ def _automatic(devices: set[str], is_cached: bool) -> Backend:
         backend = find_backend(name)
         _check_available(backend, is_cached)
     except BuildError as error:
-        warnings.warn(
-            f"using the reference backend, which is no faster than PyTorch: {error}", stacklevel=4
-        )
-        return find_backend("reference")
+        return _second_best(devices, precision, error)
+    return backend
+
+
+def _second_best(devices: set[str], precision: str | None, error: BuildError) -> Backend:
+    backend, speed = find_backend("reference"), "no faster than PyTorch"
+    if devices == {"cpu"}:
+        with contextlib.suppress(BuildError):
+            (onnx := find_backend("onnx")).check_available()
+            backend, speed = onnx, "slower than native code"
+    if precision not in (None, "fp32", *backend.precisions):
+        raise error
+    warnings.warn(f"using the {backend.name} backend, which is {speed}: {error}", stacklevel=5)
     return backend
 
 

@@ -55,6 +55,11 @@ def test_with_no_compiler_cpu_says_what_to_install_and_auto_warns(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(BuildError, match="apt install gcc"):
         lower(torch.sin, X, backend="cpu")
+    with pytest.warns(UserWarning, match="onnx backend.*no-such-compiler"):
+        assert lower(torch.sin, X).report.backend == "onnx"
+    with pytest.raises(BuildError, match="apt install gcc"):
+        lower(torch.sin, X, precision="int4")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.warns(UserWarning, match="reference backend"):
         assert lower(torch.sin, X).report.backend == "reference"
 
