@@ -4,6 +4,7 @@ from acc.acc_ops.activations import *
 from acc.acc_ops.attention import *
 from acc.acc_ops.convolution import *
 from acc.acc_ops.creation import *
+from acc.acc_ops.distances import *
 from acc.acc_ops.effects import *
 from acc.acc_ops.fused import *
 from acc.acc_ops.indexing import *
@@ -18,6 +19,8 @@ from acc.acc_ops.quantized import *
 from acc.acc_ops.recurrent import *
 from acc.acc_ops.reductions import *
 from acc.acc_ops.scalars import *
+from acc.acc_ops.selection import *
+from acc.acc_ops.spectral import *
 from acc.acc_ops.views import *
 from acc.ir.registry import OPS as _OPS
 

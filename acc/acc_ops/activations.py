@@ -11,6 +11,8 @@ from torch import Tensor
 from acc.acc_ops._arguments import HALF
 from acc.ir.registry import Trait, acc_op, maps
 
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
 
 @acc_op("relu", traits=Trait.POINTWISE)
 def relu(*, input: Tensor) -> Tensor:
@@ -25,6 +27,16 @@ def leaky_relu(*, input: Tensor, negative_slope: float = 0.01) -> Tensor:
 @acc_op("elu", traits=Trait.POINTWISE)
 def elu(*, input: Tensor, alpha: float = 1.0) -> Tensor:
     return F.elu(input, alpha)
+
+
+@acc_op("selu", traits=Trait.POINTWISE)
+def selu(*, input: Tensor) -> Tensor:
+    return F.selu(input)
+
+
+@acc_op("celu", traits=Trait.POINTWISE)
+def celu(*, input: Tensor, alpha: float = 1.0) -> Tensor:
+    return F.celu(input, alpha)
 
 
 @acc_op("gelu", traits=Trait.POINTWISE)
@@ -75,6 +87,16 @@ def prelu(*, input: Tensor, weight: Tensor) -> Tensor:
 @maps("relu6")
 def _relu6(input: Tensor) -> Tensor:
     return hardtanh(input=input, min_val=0.0, max_val=6.0)
+
+
+@maps("F.softsign")
+def _softsign(input: Tensor) -> Tensor:
+    return input / (input.abs() + 1)
+
+
+@maps("F.tanhshrink")
+def _tanhshrink(input: Tensor) -> Tensor:
+    return input - input.tanh()
 
 
 @maps("hardswish")

@@ -27,6 +27,12 @@ def setitem(*, input: Tensor, idx: Any, value: Any) -> Tensor:
     return result
 
 
+@acc_op()
+def index_accumulate(*, input: Tensor, idx: tuple[Tensor, ...], value: Tensor) -> Tensor:
+    """A copy of `input` with `value` added at `idx`, as many times as that names a place."""
+    return input.index_put(idx, value, accumulate=True)
+
+
 def _canonical_index(idx: Any) -> Any:
     """Slices hold numbers, and lists of indices are tensors."""
     if isinstance(idx, tuple):
@@ -74,8 +80,10 @@ def _index(input: Tensor, indices: Any) -> Any:
 
 @maps("index_put")
 def _index_put(input: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Any:
-    if accumulate:
+    if accumulate and any(index is None for index in indices):
         return NotImplemented
+    if accumulate:
+        return index_accumulate(input=input, idx=tuple(indices), value=values)
     idx = tuple(slice(None) if index is None else index for index in indices)
     return setitem(input=input, idx=idx, value=values)
 
@@ -127,19 +135,6 @@ def _scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 @acc_op("masked_scatter")
 def masked_scatter(*, input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return input.masked_scatter(mask, source)
-
-
-@acc_op()
-def nonzero(*, input: Tensor) -> Tensor:
-    return input.nonzero()
-
-
-@maps("nonzero")
-def _nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    if not as_tuple:
-        return nonzero(input=input)
-    places = nonzero(input=torch.atleast_1d(input))
-    return tuple(places[:, dim] for dim in range(max(input.dim(), 1)))
 
 
 @acc_op("one_hot")

@@ -120,6 +120,16 @@ def _pixel_shuffle(input: Tensor, upscale_factor: int) -> Any:
     return rows.flatten(-4, -3).flatten(-2)
 
 
+@maps("pixel_unshuffle")
+def _pixel_unshuffle(input: Tensor, downscale_factor: int) -> Any:
+    if input.dim() < 3 or downscale_factor <= 0 or not input.numel():
+        return NotImplemented
+    r = downscale_factor
+    blocks = input.unflatten(-1, (-1, r)).unflatten(-3, (-1, r))
+    planes = blocks.movedim((-3, -1), (-4, -3)).clone(memory_format=torch.contiguous_format)
+    return planes.flatten(-5, -3)
+
+
 @acc_op()
 def im2col(
     *, input: Tensor, kernel_size: Ints, dilation: Ints, padding: Ints, stride: Ints

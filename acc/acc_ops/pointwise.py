@@ -77,6 +77,7 @@ fmod = _binary("fmod", torch.fmod, "fmod")
 maximum = _binary("maximum", torch.maximum, "maximum")
 minimum = _binary("minimum", torch.minimum, "minimum")
 atan2 = _binary("atan2", torch.atan2, "atan2", "arctan2")
+hypot = _binary("hypot", torch.hypot, "hypot")
 polar = _binary("polar", torch.polar, "polar")
 eq = _binary("eq", torch.eq, "eq", "Tensor.__eq__")
 ne = _binary("ne", torch.ne, "ne", "not_equal", "Tensor.__ne__")
@@ -100,6 +101,21 @@ bitwise_or = _bitwise("or")
 bitwise_xor = _bitwise("xor")
 
 
+def _shift(side: str) -> _Op:
+    name, short = f"bitwise_{side}_shift", f"{side[0]}shift"
+    op = _binary(name, getattr(torch, name), name, f"__{short}__", f"Tensor.__i{short}__")
+
+    @maps(f"Tensor.__r{short}__")
+    def reflected(input: Tensor, other: Any) -> Tensor:
+        return op(input=other, other=input)
+
+    return op
+
+
+bitwise_left_shift = _shift("left")
+bitwise_right_shift = _shift("right")
+
+
 @acc_op("pow", "Tensor.__pow__", "Tensor.__ipow__", traits=Trait.POINTWISE)
 def pow(*, input: Any, exponent: Any) -> Tensor:
     return torch.pow(input, exponent)
@@ -110,7 +126,12 @@ def clamp(*, input: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return torch.clamp(input, min, max)
 
 
-@acc_op("torch.where", traits=Trait.POINTWISE)
+@acc_op("lerp", traits=Trait.POINTWISE)
+def lerp(*, input: Tensor, end: Tensor, weight: Any) -> Tensor:
+    return torch.lerp(input, end, weight)
+
+
+@acc_op(traits=Trait.POINTWISE)
 def where(*, condition: Tensor, input: Any, other: Any) -> Tensor:
     return torch.where(condition, input, other)
 
@@ -232,4 +253,11 @@ def _clamp_max(input: Tensor, max: Any) -> Tensor:
 
 @maps("Tensor.where")
 def _where(input: Tensor, condition: Tensor, other: Any) -> Tensor:
+    return where(condition=condition, input=input, other=other)
+
+
+@maps("torch.where")
+def _choice_or_places(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    if input is None and other is None:
+        return condition.nonzero(as_tuple=True)
     return where(condition=condition, input=input, other=other)

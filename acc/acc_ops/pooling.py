@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -151,3 +152,23 @@ def grid_sample(
     align_corners: bool | None = None,
 ) -> Tensor:
     return F.grid_sample(input, grid, mode, padding_mode, bool(align_corners))
+
+
+@maps("F.affine_grid", "torch.affine_grid_generator")
+def _affine_grid(theta: Tensor, size: Any, align_corners: bool | None = None) -> Any:
+    axes = len(size) - 2
+    if axes not in (2, 3) or theta.dim() != 3 or not theta.is_floating_point():
+        return NotImplemented
+    batch, _, *sides = size = tuple(map(number, size))
+    if theta.shape != (batch, axes, axes + 1) or any(n < 1 for n in size):
+        return NotImplemented
+
+    def centres(count: int) -> Tensor:
+        if count == 1:
+            return theta.new_zeros(1)
+        ends = torch.linspace(-1, 1, count, dtype=theta.dtype, device=theta.device)
+        return ends if align_corners else ends * (count - 1) / count
+
+    along = [centres(n).view(-1, *[1] * at) for at, n in enumerate(reversed(sides))]
+    points = torch.stack([x.expand(sides) for x in (*along, theta.new_ones(()))], -1)
+    return (points.view(1, -1, axes + 1) @ theta.mT).view(batch, *sides, axes)

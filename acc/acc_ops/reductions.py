@@ -226,8 +226,3 @@ def _norm(
         return NotImplemented
     order = 2 if p is None or isinstance(p, str) else number(p)
     return vector_norm(input=input, ord=order, dim=dim, keepdim=keepdim, dtype=dtype)
-
-
-@acc_op("fft.fftn")
-def fftn(*, input: Tensor, s: Any = None, dim: Any = None, norm: str | None = None) -> Tensor:
-    return torch.fft.fftn(input, s, dim, norm)

@@ -13,7 +13,7 @@ from acc.ir.registry import OPS
 _BY_INDEX = frozenset(
     "index_select index_copy index_add gather scatter scatter_reduce masked_scatter one_hot "
     "embedding embedding_bag embedding_bag_byte_rowwise_offsets "
-    "embedding_bag_4bit_rowwise_offsets grouped_mm".split()
+    "embedding_bag_4bit_rowwise_offsets grouped_mm index_accumulate nms_mask".split()
 )
 _DIVISIONS = ("floor_div", "trunc_div", "remainder", "fmod")
 
@@ -33,6 +33,8 @@ def can_fault(node: fx.Node) -> bool:
     if op.name in _DIVISIONS:
         by_number = isinstance(divisor := node.kwargs["other"], int | float) and divisor != 0
         return not (by_number or getattr(_dtype(node), "is_floating_point", False))
+    if op.name == "histc":  # a range that comes from the values must be finite
+        return bool(node.kwargs["min"] == node.kwargs["max"])
     if op.name == "repeat_interleave":
         return _dtype(node.kwargs["repeats"]) is not None
     return op.name in _BY_INDEX

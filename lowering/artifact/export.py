@@ -87,6 +87,9 @@ def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> N
         if traits & Trait.RAISES and (node in facts.from_values or node.op == "call_module"):
             hint = "make the choice with tensor ops (torch.where)"
             raise refuse("it has a guard or check on a tensor's value", source, hint)
+    for node, _ in env_of(module).origins.values():
+        hint = "keep a fixed number of results, as topk does"
+        raise refuse("it has a size that depends on data", facts.source[node], hint)
     for condition, at in env_of(module).choices.items():
         hint = "narrow the Dims in dynamic_shapes until that always holds"
         raise refuse(f"it has a guard that {condition}", at, hint)

@@ -27,6 +27,8 @@ def _prepare_outputs(module: Any) -> bool:
             analysis.reserve_for_caller(copy)
             analysis.mark_varying(copy)
             output.replace_input_with(result, copy)
+        elif analysis.is_call(result, ops.view_as_complex) and not analysis.is_ordered(result):
+            analysis.reserve_for_caller(result)  # a backend computes the pairs
     return True
 
 

@@ -51,13 +51,15 @@ class Plan:
         return [step for step in self.steps if isinstance(step, Partition)]
 
 
-def refusals(backend: Backend, leave_to_pytorch: Collection[Any]) -> Refusal:
+def refusals(
+    backend: Backend, leave_to_pytorch: Collection[Any], *, defers: bool = False
+) -> Refusal:
+    """If it `defers`, PyTorch also gets the calls on which its own kernel is the faster."""
+
     def refusal(node: fx.Node) -> str | None:
-        return (
-            "it is in leave_to_pytorch"
-            if node.target in leave_to_pytorch
-            else backend.refusal(node)
-        )
+        if node.target in leave_to_pytorch:
+            return "it is in leave_to_pytorch"
+        return backend.refusal(node) or (backend.handicap(node) if defers else None)
 
     return refusal
 

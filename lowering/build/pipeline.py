@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import fx
 
-from acc import arguments
+from acc import acc_ops, arguments
 from acc.errors import BuildError, UnsupportedOpError
 from acc.ir import facts, metadata
 from acc.traced import TracedModule
@@ -29,6 +29,8 @@ from passes.core.rewrite import require, restricted_by
 from passes.core.text import format_type
 from passes.optimize import widening
 from passes.optimize.calibration import calibrate_layers, tuning_of
+from passes.optimize.cleanup import merge_common_subexpressions
+from passes.optimize.filters import count_filters
 from passes.optimize.narrowing import narrow_layers
 from passes.shapes.expectation import expect_sizes
 
@@ -47,7 +49,7 @@ class Built:
 def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_shapes: Any) -> Built:
     """`graph` is edited in place."""
     progress.info("optimizing %d nodes", len(graph.graph.nodes))
-    refusal = partition.refusals(backend, settings.leave_to_pytorch)
+    refusal = partition.refusals(backend, settings.leave_to_pytorch, defers=settings.fallback)
     manager = pipeline(backend, settings, dynamic_shapes)
     manager.dump = os.environ.get("ACC_DUMP") or None
     with restricted_by(refusal):
@@ -79,6 +81,9 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
     if backend.widens_halves:
         manager.insert(widening.widen_bfloat16, after="recognize")
         manager.insert(widening.widen_products, after="fuse_epilogues")
+    if acc_ops.nonzero_static in backend.converters and backend.sizes == "symbolic":
+        manager.insert(count_filters, before="remove_dead_code")
+        manager.insert(merge_common_subexpressions, after="count_filters")
     for each in backend.passes:
         manager.insert(each)
     if backend.format_for and settings.precision in backend.precisions:

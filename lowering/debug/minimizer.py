@@ -157,7 +157,9 @@ def _layer_outputs(model: nn.Module, call: verify.Call) -> list[tuple[str, Tenso
 
 def _in_passes(recipe: Recipe, built: Built, call: verify.Call, problem: str) -> Culprit:
     backend, graph = built.stitched.backend, recipe.captured()
-    refusal = partition.refusals(backend, recipe.settings.leave_to_pytorch)
+    refusal = partition.refusals(
+        backend, recipe.settings.leave_to_pytorch, defers=recipe.settings.fallback
+    )
     try:
         with restricted_by(refusal):
             pipeline(backend, recipe.settings, recipe.dynamic or None).run_in_place(graph, call)

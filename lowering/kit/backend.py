@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -141,6 +141,7 @@ class Builder(abc.ABC):
 class Converter:
     convert: Callable[..., Any]
     requires: tuple[Check, ...]
+    slower: tuple[Check, ...] = ()
 
 
 @dataclass(eq=False)
@@ -177,13 +178,19 @@ class Backend:
     decompositions: dict[Callable[..., Any], Rule] = field(default_factory=dict, init=False)
 
     def converter(
-        self, *ops: Callable[..., Any], requires: Iterable[Check] = ()
+        self, *ops: Callable[..., Any], requires: Iterable[Check] = (), slower: Iterable[Check] = ()
     ) -> Callable[[Function], Function]:
-        """Register `convert(builder, **kwargs)` for calls of `ops` that pass every check."""
+        """Register `convert(builder, **kwargs)` for calls of `ops` that pass every check.
+
+        A check in `slower` says why PyTorch is the faster on a call, which is then left to it
+        unless `fallback=False`.
+        """
         _require_ops(ops)
 
         def register(convert: Function) -> Function:
-            self.converters |= dict.fromkeys(ops, Converter(convert, tuple(requires)))
+            self.converters |= dict.fromkeys(
+                ops, Converter(convert, tuple(requires), tuple(slower))
+            )
             return convert
 
         return register
@@ -192,7 +199,7 @@ class Backend:
         """Add checks to converters that are registered already."""
         for op in ops:
             converter = self.converters[op]
-            self.converters[op] = Converter(converter.convert, (*converter.requires, *requires))
+            self.converters[op] = replace(converter, requires=(*converter.requires, *requires))
 
     def decomposition(self, op: Callable[..., Any]) -> Callable[[Function], Function]:
         """Register `decompose(node, **kwargs)`, which writes `op` in other acc ops.
@@ -222,6 +229,11 @@ class Backend:
             return "there is no converter for it" if known else "it is not an acc op"
         checks = (self._check_sizes, self._check_devices, *self.requires, *converter.requires)
         return next(filter(None, (check(node) for check in checks)), None)
+
+    def handicap(self, node: fx.Node) -> str | None:
+        """Why PyTorch runs a node faster than this backend, which can run it; or None."""
+        reasons = (check(node) for check in self.converters[analysis.op_of(node)].slower)
+        return next((f"PyTorch is the faster here, since {why}" for why in reasons if why), None)
 
     def _check_devices(self, node: fx.Node) -> str | None:
         if (allowed := self.devices) is None:

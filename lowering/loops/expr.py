@@ -38,7 +38,8 @@ INDEX = torch.int64
 HALVES = (torch.float16, torch.bfloat16)
 COMPARISONS = ("eq", "ne", "lt", "le")
 # maximum and minimum give NaN if either operand is. On integers, div and fmod round towards zero.
-ARITHMETIC = "add sub mul div fmod neg abs maximum minimum and or xor where".split()
+# A shift is by less than its type's bits, or gives any number. To the right, it keeps the sign.
+ARITHMETIC = "add sub mul div fmod neg abs maximum minimum and or xor shl shr where".split()
 FLOAT_FUNCTIONS = (
     "floor ceil round trunc sqrt exp expm1 log log2 log10 log1p erf sin cos tan asin acos atan "
     "sinh cosh tanh pow atan2"

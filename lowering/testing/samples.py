@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -160,6 +162,12 @@ def _pointwise() -> _Calls:
     )
     yield f"add sub mul ge ne {dividing}", {"input": ints(N, 7), "other": -2.5}
     yield f"add mul maximum eq gt logical_xor {bitwise}", {"input": mask(N, 7), "other": mask(7)}
+    shifts = "bitwise_left_shift bitwise_right_shift"
+    yield shifts, {"input": ints(N, 7), "other": ints(7, then=lambda t: t * 8)}
+    yield shifts, {"input": Drawn((N, 37), torch.int32), "other": 3}
+    yield "celu", {"input": _ROWS, "alpha": -0.7}
+    for weight in (0.3, 1, x(7, finite=True)):
+        yield "lerp", {"input": _ROWS, "end": x(5, 1), "weight": weight}
     yield "add mul div", {"input": _ROWS, "other": N}
     yield "sub", {"input": 1, "other": _ROWS}
     yield "add mul", {"input": x(), "other": x(0, 3)}
@@ -236,6 +244,14 @@ def _indexing() -> _Calls:
         yield "setitem", {"input": _ROWS, "idx": idx, "value": x()}
     yield "getitem", {"input": _ROWS, "idx": mask(N, 5)}
     yield "setitem", {"input": _ROWS, "idx": mask(N, 5), "value": 2}
+    for idx, value in (((ints(9, below=2), ints(1, below=5)), x(7)), ((mask(N, 5),), x())):
+        yield "index_accumulate", {"input": _ROWS, "idx": idx, "value": value}
+    for size in (0, 9, 200):
+        yield "nonzero_static", {"input": mask(N, 5, 7), "size": size, "fill_value": -2}
+    if importlib.util.find_spec("torchvision"):
+        boxes = {"dets": x(40, 4, then=lambda t: t.abs().cumsum(-1)), "iou_threshold": 0.2}
+        yield "nms", {**boxes, "scores": x(40)}
+        yield "nms_mask", {**boxes, "order": ints(40, then=torch.argsort)}
     yield "index_select", {"input": _ROWS, "dim": 1, "index": rows}
     yield "index_copy index_add", {"input": _ROWS, "dim": 1, "index": distinct, "source": _ROWS}
     yield "gather", {"input": _ROWS, "dim": -1, "index": ints(N, 4, 9, below=7)}
@@ -275,6 +291,11 @@ def _reductions() -> _Calls:
     yield "topk", {"input": ints(N, 9, below=3), "k": 1, "largest": False, "first": True}
     yield "searchsorted", {"sorted_sequence": w(6, then=torch.msort), "input": _ROWS}
     yield "histc", {"input": _ROWS, "bins": 4, "min": -2, "max": 2}
+    for length, norm in ((1, None), (2, None), (63, "ortho"), (40, "forward"), (176, None)):
+        yield "rfft_pairs", {"input": x(N, 5, length, finite=True), "norm": norm}
+    for p, points in ((2, 3), (2, 30), (1, 3), (0, 3), (1.5, 3), (math.inf, 3)):
+        sets = {"input": x(N, 5, 7, finite=points > 3), "other": x(points, 7, finite=points > 3)}
+        yield "cdist", {**sets, "p": p, "compute_mode": "use_mm_for_euclid_dist_if_necessary"}
     yield "fftn", {"input": x(N, 5, 7, finite=True), "s": (4, -1)}
 
 
@@ -349,7 +370,12 @@ def _layers() -> _Calls:
         "interpolate",
         {"input": smooth, "mode": "bilinear", "size": (12, 3), "align_corners": True},
     )
-    yield "grid_sample", {"input": smooth, "grid": x(N, 3, 4, 2, finite=True)}
+    for mode, align_corners in itertools.product(("bilinear", "nearest", "bicubic"), (False, True)):
+        for padding_mode in ("zeros", "border", "reflection"):
+            how = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
+            image = x(N, 2 + 9 * align_corners, 9, 8, finite=True)
+            yield "grid_sample", {"input": image, "grid": x(N, 3, 4, 2, finite=True), **how}
+    yield "grid_sample", {"input": x(N, 5, 3, 4, 5), "grid": x(N, 2, 3, 4, 3, then=torch.sin)}
     affine = {"weight": w(4), "bias": w(4)}
     yield (
         "batch_norm",
@@ -374,7 +400,11 @@ def _layers() -> _Calls:
     ):
         yield "scaled_dot_product_attention", {"query": query, "key": key, "value": key, **options}
     state = x(2, N, 3, finite=True)
-    for name, rows, hx in (("lstm", 12, (state, state)), ("gru", 9, state)):
+    for name, rows, hx in (
+        ("lstm", 12, (state, state)),
+        ("gru", 9, state),
+        ("rnn_tanh rnn_relu", 3, state),
+    ):
         layers = {"has_biases": True, "num_layers": 1, "bidirectional": True, "batch_first": True}
         params = [w(rows, 7), w(rows, 3), w(rows), w(rows)] * 2
         yield name, {"input": x(N, 5, 7, finite=True), "hx": hx, "params": params, **layers}

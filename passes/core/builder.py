@@ -204,10 +204,15 @@ def _result_dtype(node: fx.Node, index: int) -> Any:
         kwargs: Any = fx.map_arg(node.kwargs, tiny)
         result = OPS[analysis.op_of(node)].run(**{**kwargs, "k": 1} if "k" in kwargs else kwargs)
         return (result[index] if isinstance(result, tuple) else result).dtype
+    if node.target is acc_ops.view_as_real:
+        return analysis.dtype_of(tensors[0]).to_real()
+    if node.target in _FIXED_DTYPES:
+        return _FIXED_DTYPES[node.target]
     operand = node.kwargs["weight"] if node.target is acc_ops.embedding else tensors[0]
     return analysis.dtype_of(operand)
 
 
+_FIXED_DTYPES: dict[Any, Any] = {ops.nonzero_static: torch.int64, ops.nms_mask: torch.bool}
 _CHANGE_DTYPE = frozenset(
     getattr(acc_ops, name)
     for name in "cat sum prod cumsum cumprod cummax any all sort topk max_dim_reduce "

@@ -36,7 +36,8 @@ def _named(names: str) -> frozenset[Any]:
 
 _PRODUCTS = _named(
     "linear fused_linear matmul einsum grouped_mm scaled_dot_product_attention lstm gru conv1d "
-    "conv2d conv3d fused_conv2d conv_transpose1d conv_transpose2d conv_transpose3d"
+    "conv2d conv3d fused_conv2d conv_transpose1d conv_transpose2d conv_transpose3d rnn_tanh "
+    "rnn_relu"
 )
 # Like any op whose result is not a float, these turn a last bit into a whole step.
 _STEPPED = _named("floor ceil round trunc sign floor_div trunc_div remainder fmod nan_to_num histc")

@@ -186,7 +186,7 @@ def _is_as_sampled(node: fx.Node, env: ShapeEnv) -> bool:
 def _has_unknown_size(node: fx.Node) -> bool:
     """Whether a tensor, or a value that we cannot follow, stands where a rule needs a size."""
     found: list[fx.Node] = []
-    if node.target in (acc_ops.getitem, acc_ops.setitem):
+    if node.target in (acc_ops.getitem, acc_ops.setitem, acc_ops.index_accumulate):
         fx.map_arg((node.kwargs["input"], node.kwargs["idx"]), found.append)
         return not all(isinstance(symbolic(n), _FOLLOWED | Shaped | Pieces | dict) for n in found)
     for name in _SIZE_ARGUMENTS & node.kwargs.keys():

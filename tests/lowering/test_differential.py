@@ -11,11 +11,11 @@ from lowering.loops.loop_builder import LoopBuilder
 from tests.support.differential import judging
 from tests.support.differential.forms import FORMS
 
-# A trace takes a tuple apart, and the passes fuse only for a backend that has the fused op.
+# A trace takes a tuple apart, and the passes make their own ops only for a backend that needs them.
 IN_NO_GRAPH = {
     "cpu": {"tuple_construct"},
     "onnx": {"tuple_construct", "fused_conv2d", "fused_linear"},
-    "reference": {"tuple_construct"},
+    "reference": {"tuple_construct", "nms_mask"},
 }
 ONLY_WITH_A_PRECISION = {"rounded_weight", "narrow_linear", "narrow_conv2d"}
 

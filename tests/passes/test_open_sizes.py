@@ -14,7 +14,6 @@ from lowering.build import handover
 
 on_both = pytest.mark.parametrize("backend", ["cpu", "onnx"])
 LINEAR, TABLE = nn.Linear(4, 4).eval(), nn.Embedding(10, 4).eval()
-WINDOW = torch.hann_window(400)
 
 
 @pytest.fixture(autouse=True)
@@ -79,7 +78,7 @@ def test_layers_after_a_filter_are_one_partition(backend, sampled, as_leaf, in_p
     model = After(positive_rows, rest).eval()
     leaves = [Leaf] * as_leaf
     fast = lower(model, [with_rows(sampled)], backend=backend, leaf_module_list=leaves)
-    assert len(left(fast)) == 1 and len(fast.report.partitions) == 2 - as_leaf
+    assert len(left(fast)) == as_leaf and len(fast.report.partitions) == 2 - as_leaf
     in_pytorch.clear()
     for count in (2, 5):
         agree(fast, model, with_rows(count))
@@ -93,7 +92,7 @@ def test_a_broadcast_that_the_sample_did_not_show_is_still_made():
         return (positive_rows(x) + positive_rows(y)).relu()
 
     fast = lower(model, [with_rows(3), with_rows(3)], backend="cpu")
-    assert left(fast) == ["getitem"] * 2
+    assert not left(fast)
     for counts in ((2, 2), (1, 4), (4, 1), (0, 1)):
         agree(fast, model, *map(with_rows, counts))
     with pytest.raises(RuntimeError):
@@ -126,11 +125,11 @@ def test_what_a_leaf_hands_over_is_checked(other, error):
 @on_both
 def test_an_op_with_no_rule_has_no_guessed_size(backend, in_pytorch):
     def model(wave):
-        frames = torch.view_as_real(torch.stft(wave, 400, 160, window=WINDOW, return_complex=True))
+        frames = torch.view_as_real(torch.fft.fft(wave.unfold(0, 400, 160).T))
         return frames.square().sum(-1).log1p() / frames.shape[1]
 
     fast = lower(model, [torch.rand(1600)], backend=backend, dynamic_shapes=[{0: Dim("n")}])
-    assert left(fast) == ["stft", "view_as_real"]
+    assert left(fast) == ["fft_fft", "view_as_real"]
     agree(fast, model, torch.rand(3200))
     assert not in_pytorch
 

@@ -25,6 +25,8 @@ TRIALS = int(os.environ.get("ACC_RULE_TRIALS", "40"))
 # torch checks too little of these: it crashes on some calls, and reads garbage on others.
 UNCHECKED = (acc_ops.lstm, acc_ops.gru, acc_ops.quantized_conv2d, acc_ops.quantized_linear)
 UNCHECKED += (
+    acc_ops.rnn_tanh,
+    acc_ops.rnn_relu,
     acc_ops.quantized_batch_norm2d,
     acc_ops.embedding_bag,
     acc_ops.scaled_dot_product_attention,

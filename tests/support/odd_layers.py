@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from acc.acc_ops import grouped_mm, narrow_conv2d, narrow_linear
+from acc.acc_ops import grouped_mm, narrow_conv2d, narrow_linear, nms_mask, rfft_pairs
 
 
 def image(*shape):
@@ -113,9 +113,20 @@ def sequences():
     )
     yield nn.LSTM(5, 19, 2, bidirectional=True), torch.randn(6, 3, 5)
     yield nn.GRU(7, 33, batch_first=True, bias=False), torch.randn(100, 2, 7)
+    yield nn.RNN(3, 70, bidirectional=True), torch.randn(4, 5, 3)
     for mode in ("sum", "mean", "max"):
         bags = nn.EmbeddingBag(11, 19, mode=mode, padding_idx=2)
         yield bags, torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])
+
+
+def orderings():
+    yield (lambda x: (x.sort(), x.topk(2), x.topk(40))), torch.randn(5, 131).round()
+    yield (lambda x: x.topk(3, 0, False)), torch.randint(9, (200, 2))
+    yield (lambda x: x.nonzero_static(size=99)), torch.rand(3, 67) > 0.6
+    boxes = torch.rand(37, 4).cumsum(1)
+    yield (lambda x, i: nms_mask(dets=x, order=i, iou_threshold=0.4)), boxes, torch.randperm(37)
+    for rows, length in ((19, 120), (3, 77)):
+        yield (lambda x: rfft_pairs(input=x)), torch.randn(rows, length)
 
 
 def loops():
@@ -191,7 +202,8 @@ def each_kernel():
     yield experts(13, 5, 37)
     yield attention(40, 9, 8, 3, is_causal=True)
     yield attention(2, 200, 8, 3)
-    yield nn.LSTM(5, 19, bidirectional=True), torch.randn(3, 3, 5)
+    yield nn.LSTM(5, 41, bidirectional=True), torch.randn(3, 3, 5)
+    yield from orderings()
     yield nn.EmbeddingBag(11, 19), torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])
     yield (lambda x: x.softmax(0).cumsum(1).sum(0)), torch.randn(70, 21)
     yield (lambda x, i: x.index_add(0, i, x)), torch.randn(9, 21), torch.randint(9, (9,))
@@ -200,7 +212,7 @@ def each_kernel():
 def every_case():
     for family in (linear_layers, convolutions, transposed_convolutions, depthwise_convolutions):
         yield from family()
-    yield from (*sequences(), *loops())
+    yield from (*sequences(), *orderings(), *loops())
 
 
 class OddLayers(nn.Module):

@@ -37,7 +37,8 @@ _ALIASES = {
     "split_sizes": "split_size",
 }
 _IN_PLACE_OPERATORS = frozenset(
-    f"__i{name}__" for name in "add sub mul truediv floordiv mod pow and or xor".split()
+    f"__i{name}__"
+    for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 )
 # Python's operators reach a mode as these methods.
 _OPERATOR_METHODS = {

@@ -5,7 +5,9 @@ from lowering.backends.cpu.converters import (
     experts,  # noqa: F401  (they register converters)
     layers,  # noqa: F401  (they register converters)
     narrow_layers,  # noqa: F401  (they register converters)
+    ordering,  # noqa: F401  (they register converters)
     sequences,  # noqa: F401  (they register converters)
+    spectral,  # noqa: F401  (they register converters)
 )
 from lowering.backends.cpu.converters.cpu_builder import backend
 

@@ -188,5 +188,6 @@ for _name in set(expr.FLOAT_FUNCTIONS) - set(kernels.ON_FLOATS):
     del backend.converters[getattr(ops, _name)]
 backend.restrict(ops.fmod, ops.remainder, ops.floor_div, requires=[_has_an_exact_form])
 backend.restrict(
-    ops.index_add, ops.scatter_reduce, requires=[_adds_atomically, argument_in("reduce", "sum")]
+    *(ops.index_add, ops.index_accumulate, ops.scatter_reduce),
+    requires=[_adds_atomically, argument_in("reduce", "sum")],
 )

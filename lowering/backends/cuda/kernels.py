@@ -46,6 +46,8 @@ _ON_BOOLEANS = {
 }
 _ON_INTEGERS = {
     **_ON_ANY,
+    "shl": "{0} << {1}",
+    "shr": "{0} >> {1}",
     "div": "{0} // tl.where({1} == 0, 1, {1})",
     "fmod": "{0} % tl.where({1} == 0, 1, {1})",
 }

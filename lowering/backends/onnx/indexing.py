@@ -13,16 +13,24 @@ from torch import fx
 
 from acc import acc_ops as ops
 from acc.acc_ops._arguments import is_basic_index
+from acc.acc_ops.selection import float32_at_most
 from acc.ir import metadata
-from lowering import argument_in
-from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims, is_float32
+from lowering import argument_in, dtype_in
+from lowering.backends.onnx.onnx_builder import (
+    OnnxBuilder,
+    Value,
+    are_literal,
+    converter,
+    has_dims,
+    is_float32,
+)
 from passes.core import analysis
 from passes.core.builder import env_of
 from passes.shapes import Shaped, sizes
 from passes.shapes.rules import apply_rule
 from passes.shapes.rules.indexing import spelled_out
 from passes.shapes.rules.table import broadcast
-from passes.shapes.sizes import Shape
+from passes.shapes.sizes import Shape, Size
 
 _FAR = 2**62
 
@@ -104,19 +112,31 @@ def _is_one_mask(node: fx.Node) -> bool:
     return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool] and single
 
 
+def _adds_no_booleans(node: fx.Node) -> str | None:
+    adds = node.target is ops.index_accumulate and analysis.dtype_of(node) == torch.bool
+    return "it adds booleans" if adds else None
+
+
 @converter(
-    ops.setitem, requires=[lambda node: None if _is_one_mask(node) else _indexes_by_position(node)]
+    ops.setitem,
+    ops.index_accumulate,
+    requires=[
+        _adds_no_booleans,
+        lambda node: None if _is_one_mask(node) else _indexes_by_position(node),
+    ],
 )
 def _setitem(b: OnnxBuilder, *, input: Value, idx: Any, value: Any) -> str:
+    adds = b.node.target is ops.index_accumulate
     if _is_one_mask(b.node):
         mask = idx[0] if isinstance(idx, tuple) else idx
         spread = b.reshape(mask, (*mask.shape, *[1] * (input.rank - mask.rank)))
-        return b.where(spread, value, input, input.dtype)
+        return b.where(spread, b.op("Add", input, value) if adds else value, input, input.dtype)
     # Index a tensor of positions in the same way, to learn where the values go.
     positions = b.reshape(b.arange(sizes.product(input.shape)), input.shape)
     chosen, shape = _select(b, positions, input.shape, idx)
     updates = b.reshape(b.expand(b.cast(value, input.dtype), shape), [-1])
-    flat = b.op("ScatterElements", b.reshape(input, [-1]), b.reshape(chosen, [-1]), updates)
+    operands = b.reshape(input, [-1]), b.reshape(chosen, [-1]), updates
+    flat = b.op("ScatterElements", *operands, reduction="add" if adds else "none")
     return b.reshape(flat, input.shape)
 
 
@@ -176,6 +196,39 @@ def _index_update(
         axis=dim,
         reduction=reduction,
     )
+
+
+@converter(ops.nonzero_static, requires=[has_dims])
+def _nonzero(b: OnnxBuilder, *, input: Value, size: Size, fill_value: Size) -> str:
+    found = b.transpose(b.op("NonZero", b.cast(input, torch.bool)), [1, 0])
+    filler = b.expand(b.cast(fill_value, torch.int64), b.result.shape)
+    return b.narrow(b.op("Concat", found, filler, axis=0), 0, 0, size)
+
+
+def _has_a_usual_threshold(node: Any) -> str | None:
+    return None if 0 <= node.kwargs["iou_threshold"] <= 1 else "its threshold is not from 0 to 1"
+
+
+@converter(
+    ops.nms_mask,
+    requires=[
+        dtype_in(torch.float32, torch.int64, torch.bool),
+        are_literal("iou_threshold"),
+        _has_a_usual_threshold,
+    ],
+)
+def _nms(b: OnnxBuilder, *, dets: Value, order: Value, iou_threshold: float) -> str:
+    """ONNX would turn round a box whose corners are swapped, where torch finds it empty."""
+    boxes, (count,) = b.op("Gather", dets, _not_negative(b, order)), order.shape
+    rises = b.op("Less", b.narrow(boxes, 1, 0, 2), b.narrow(boxes, 1, 2, 4))
+    is_proper = b.op("And", b.narrow(rises, 1, 0, 1), b.narrow(rises, 1, 1, 2))
+    boxes = b.reshape(b.where(is_proper, boxes, 0, dets.dtype), (1, count, 4))
+    scores = b.reshape(b.cast(b.op("Neg", b.arange(count)), dets.dtype), (1, 1, count))
+    threshold = b.literal([float32_at_most(iou_threshold)], dets.dtype)
+    found = b.op("NonMaxSuppression", boxes, scores, b.ints([count]), threshold)
+    kept = b.op("Gather", found, b.literal(2), axis=1)
+    marks = b.op("Expand", b.literal(1), b.op("Shape", kept))
+    return b.cast(b.op("ScatterElements", b.expand(b.literal(0), [count]), kept, marks), torch.bool)
 
 
 @converter(ops.one_hot)

@@ -210,12 +210,21 @@ def _has_no_projection(node: fx.Node) -> str | None:
     return None if len(widths) == 1 else "it has a projection"
 
 
-@converter(ops.lstm, ops.gru, requires=[is_float32, _has_no_projection])
+# ONNX's op, its order of torch's gates, and its attributes.
+_RECURRENT: dict[Any, tuple[str, list[int], dict[str, Any]]] = {
+    ops.lstm: ("LSTM", [0, 3, 1, 2], {}),
+    ops.gru: ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+    ops.rnn_tanh: ("RNN", [0], {}),
+    ops.rnn_relu: ("RNN", [0], {"activations": ["Relu", "Relu"]}),
+}
+
+
+@converter(*_RECURRENT, requires=[is_float32, _has_no_projection])
 def _recurrent(
     b: OnnxBuilder, *, input: Value, hx: Any, params: Sequence[Value], **options: Any
 ) -> list[str]:
-    is_lstm = b.node.target is ops.lstm
-    states, gates = (hx, [0, 3, 1, 2]) if is_lstm else ([hx], [1, 0, 2])  # ONNX's order of gates
+    kind, gates, attributes = _RECURRENT[b.node.target]
+    states = hx if b.node.target is ops.lstm else [hx]
     ways, each = 1 + options["bidirectional"], 4 if options["has_biases"] else 2
     hidden = states[0].shape[2]
 
@@ -225,19 +234,15 @@ def _recurrent(
         return b.reshape(b.op("Gather", by_gate, b.literal(gates), axis=1), (ways, *parts[0].shape))
 
     # The gates of onnxruntime turn NaN into a number, and so they do infinity less infinity.
-    total = b.op("Sum", *(b.op("ReduceSum", x, keepdims=0) for x in (input, *states, *params)))
-    b.fail_if(b.op("Or", b.op("IsNaN", total), b.op("IsInf", total)))
+    b.require_finite(input, *states, *params)
     swap = [1, 0, 2] if options["batch_first"] else [0, 1, 2]
     x, finals = b.transpose(input, swap), []
-    attributes = {"hidden_size": hidden, "direction": "bidirectional" if ways == 2 else "forward"}
+    layout = {"hidden_size": hidden, "direction": "bidirectional" if ways == 2 else "forward"}
     for layer in range(options["num_layers"]):
         bias = b.op("Concat", stacked(layer, 2), stacked(layer, 3), axis=1) if each == 4 else None
         initial = [b.narrow(state, 0, layer * ways, (layer + 1) * ways) for state in states]
         operands = (x, stacked(layer, 0), stacked(layer, 1), bias, None, *initial)
-        if is_lstm:
-            x, *final = b.ops(3, "LSTM", *operands, **attributes)
-        else:
-            x, *final = b.ops(2, "GRU", *operands, **attributes, linear_before_reset=1)
+        x, *final = b.ops(1 + len(states), kind, *operands, **layout, **attributes)
         x = b.reshape(
             b.transpose(x, [0, 2, 1, 3]), (input.shape[swap[0]], input.shape[swap[1]], -1)
         )

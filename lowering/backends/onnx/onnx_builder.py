@@ -201,6 +201,11 @@ class OnnxBuilder(Builder):
         self._checks.append(self.op("Gather", self.literal([[0]]), found))
         self._nodes[-1].name = self._nodes[-1].name.replace("/Gather_", f"/{session.CHECK}_")
 
+    def require_finite(self, *values: str) -> None:
+        """For an op whose runtimes differ from torch on NaN and infinity."""
+        total = self.op("Sum", *(self.op("ReduceSum", value, keepdims=0) for value in values))
+        self.fail_if(self.op("Or", self.op("IsNaN", total), self.op("IsInf", total)))
+
     def _after_the_checks(self, values: Iterable[str]) -> list[str]:
         """Distinct and fresh values. A runtime may skip a check that no output depends on."""
         if not self._checks:

@@ -7,11 +7,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from onnx import TensorProto
 from torch import fx
 
 from acc import acc_ops as ops
+from acc.acc_ops.activations import SELU_ALPHA, SELU_SCALE
 from lowering import dtype_in
-from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, carrier, converter, is_float32
+from lowering.backends.onnx.onnx_builder import (
+    OnnxBuilder,
+    Value,
+    are_literal,
+    carrier,
+    converter,
+    is_float32,
+)
 from passes.core import analysis
 
 _FLOATS = (torch.float32, torch.float64)
@@ -102,6 +111,11 @@ def _negative_side(b: OnnxBuilder, x: str, c: Any, below: str) -> str:
     return b.op("Where", b.op("Greater", x, c(0)), x, below)
 
 
+def _elu(b: OnnxBuilder, x: str, c: Any, alpha: float, steepness: float = 1) -> str:
+    inner = x if steepness == 1 else b.op("Mul", x, c(steepness))
+    return _negative_side(b, x, c, b.op("Mul", _expm1(b, inner, c), c(alpha)))
+
+
 _FORMULAS: dict[Any, Callable[..., str]] = {
     ops.log1p: _log1p,
     ops.expm1: _expm1,
@@ -120,13 +134,37 @@ _FORMULAS: dict[Any, Callable[..., str]] = {
     ops.hardswish: lambda b, x, c: b.op("Mul", x, _hardsigmoid(b, x, c)),
     ops.logsigmoid: lambda b, x, c: b.op("Neg", _softplus(b, b.op("Neg", x), c)),
     ops.gelu: lambda b, x, c, approximate: b.op("Gelu", x, approximate=approximate),
-    ops.elu: lambda b, x, c, alpha: _negative_side(b, x, c, b.op("Mul", _expm1(b, x, c), c(alpha))),
+    ops.elu: _elu,
+    ops.selu: lambda b, x, c: b.op("Mul", _elu(b, x, c, SELU_ALPHA), c(SELU_SCALE)),
     ops.leaky_relu: lambda b, x, c, negative_slope: _negative_side(
         b, x, c, b.op("Mul", x, c(negative_slope))
     ),
 }
 for _op, _each in _FORMULAS.items():
     _formula(_op, requires=[is_float32])(_each)
+
+
+@_formula(ops.celu, requires=[is_float32, are_literal("alpha")])
+def _celu(b: OnnxBuilder, x: str, c: Any, alpha: float) -> str:
+    return _elu(b, x, c, alpha, 1 / alpha)
+
+
+@_formula(ops.lerp, requires=[dtype_in(*_FLOATS)])
+def _lerp(b: OnnxBuilder, x: str, c: Any, end: Value, weight: Any) -> str:
+    """From the nearer end, so that both are exact."""
+    gap, share = b.op("Sub", c(end), x), c(weight)
+    early = b.op("Add", x, b.op("Mul", gap, share))
+    late = b.op("Sub", c(end), b.op("Mul", gap, b.op("Sub", c(1), share)))
+    return b.op("Where", b.op("Less", b.op("Abs", share), c(0.5)), early, late)
+
+
+@converter(ops.hypot, requires=[is_float32])
+def _hypot(b: OnnxBuilder, *, input: Value, other: Value) -> str:
+    """In float64, no square of a float32 overflows or vanishes."""
+    x, y = (b.cast(side, torch.float64) for side in (input, other))
+    length = b.op("Sqrt", b.op("Add", b.op("Mul", x, x), b.op("Mul", y, y)))
+    is_infinite = b.op("Or", b.op("IsInf", x), b.op("IsInf", y))
+    return b.where(is_infinite, math.inf, b.cast(length, torch.float32), torch.float32)
 
 
 @_formula(ops.relu, quantized=True)
@@ -279,6 +317,25 @@ def _logic(kind: str) -> None:
 
 for _name in ("And", "Or", "Xor", "Not"):
     _logic(_name)
+
+
+@converter(ops.bitwise_left_shift, ops.bitwise_right_shift, requires=[dtype_in(*_INTS, torch.bool)])
+def _shift(b: OnnxBuilder, *, input: Any, other: Any) -> str:
+    """ONNX shifts only unsigned types, so a negative number goes right with its bits inverted."""
+    dtype: Any = b.result.dtype
+    x, count, zero = (b.cast(operand, dtype) for operand in (input, other, 0))
+    is_left = b.node.target is ops.bitwise_left_shift
+    sign = zero if is_left else b.op("Neg", b.cast(b.op("Less", x, zero), dtype))
+    bits = b.cast(torch.iinfo(dtype).bits, dtype)
+    fits = b.op("And", b.op("GreaterOrEqual", count, zero), b.op("Less", count, bits))
+    unsigned = TensorProto.UINT64 if dtype == torch.int64 else TensorProto.UINT32
+    operands = b.op("BitwiseXor", x, sign), b.op("Where", fits, count, zero)
+    moved = b.op(
+        "BitShift",
+        *(b.op("Cast", operand, to=unsigned) for operand in operands),
+        direction="LEFT" if is_left else "RIGHT",
+    )
+    return b.op("BitwiseXor", b.op("Where", fits, b.cast(moved, dtype), zero), sign)
 
 
 @converter(ops.where)

@@ -215,3 +215,18 @@ def _interpolate(b: OnnxBuilder, *, input: Value, mode: str, **options: Any) -> 
     return b.op(
         "Resize", input, None, *target, mode=kind, coordinate_transformation_mode=coordinates
     )
+
+
+@converter(ops.grid_sample, requires=[is_float32])
+def _grid_sample(
+    b: OnnxBuilder, *, input: Value, grid: Value, mode: str, padding_mode: str, align_corners: Any
+) -> str:
+    b.require_finite(grid)
+    return b.op(
+        "GridSample",
+        input,
+        grid,
+        mode=mode.removeprefix("bi"),
+        padding_mode=padding_mode,
+        align_corners=int(bool(align_corners)),
+    )

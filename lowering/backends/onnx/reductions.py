@@ -11,11 +11,19 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import argument_in, dtype_in
-from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims, is_float32
+from lowering.backends.onnx.onnx_builder import (
+    TYPES,
+    OnnxBuilder,
+    Value,
+    converter,
+    has_dims,
+    is_float32,
+)
 from passes.core import analysis
 from passes.core.builder import env_of
-from passes.shapes import Shaped, sizes
+from passes.shapes import Shaped, shape_of, sizes
 
+_LONGEST_TRANSFORM = 2048  # samples, whose matrix has 17 MB
 _SHORT_SUM = 1024  # terms, whose float32 sum is at most 3e-5 off
 
 
@@ -183,3 +191,34 @@ def softmax(b: OnnxBuilder, x: str, dim: int, kind: str = "Softmax") -> str:
 def _softmax(b: OnnxBuilder, *, input: Value, dim: int, **_: Any) -> str:
     kind = "Softmax" if b.node.target is ops.softmax else "LogSoftmax"
     return softmax(b, b.cast(input, torch.float32), dim, kind)
+
+
+@converter(ops.cdist, requires=[is_float32, argument_in("p", 2, 1)])
+def _cdist(b: OnnxBuilder, *, input: Value, other: Value, p: float, **_: Any) -> str:
+    """In float64, the terms of |x|² + |y|² - 2 x·y may cancel and still leave a float32."""
+    if p == 1:
+        left = b.op("Unsqueeze", input, b.literal([-2]))
+        gaps = b.op("Sub", left, b.op("Unsqueeze", other, b.literal([-3])))
+        return b.reduce("ReduceL1", gaps, [-1], keepdim=False)
+    b.require_finite(input, other)
+    columns = b.transpose(other, [*range(other.rank - 2), other.rank - 1, other.rank - 2])
+    x, y = b.cast(input, torch.float64), b.op("Cast", columns, to=TYPES[torch.float64])
+    squares = b.op(
+        "Add", b.reduce("ReduceSumSquare", x, [-1]), b.reduce("ReduceSumSquare", y, [-2])
+    )
+    total = b.op("Sub", squares, b.op("MatMul", b.op("Add", x, x), y))
+    return b.cast(b.op("Sqrt", b.op("Max", total, b.cast(0, torch.float64))), input.dtype)
+
+
+def _has_a_short_length(node: Any) -> str | None:
+    length = shape_of(node.kwargs["input"])[-1]
+    is_short = sizes.is_static(length) and length <= _LONGEST_TRANSFORM
+    return None if is_short else f"its length is dynamic, or over {_LONGEST_TRANSFORM}"
+
+
+@converter(ops.rfft_pairs, requires=[is_float32, _has_a_short_length])
+def _rfft(b: OnnxBuilder, *, input: Value, norm: str | None) -> str:
+    """As a product with the transform's matrix, which onnxruntime does faster than its DFT."""
+    impulses = torch.eye(input.shape[-1], dtype=torch.float64, device="cpu")
+    matrix = b.literal(ops.rfft_pairs(input=impulses, norm=norm).flatten(1), input.dtype)
+    return b.reshape(b.op("MatMul", input, matrix), b.result.shape)

@@ -1,6 +1,7 @@
 """Each light acc op as an array. `add_converters` gives a backend all of them."""
 
 from lowering.loops.ops import (  # noqa: F401  (they fill the table)
+    distances,
     indexing,
     movement,
     norms,
@@ -8,6 +9,7 @@ from lowering.loops.ops import (  # noqa: F401  (they fill the table)
     products,
     reductions,
     resampling,
+    warping,
 )
 from lowering.loops.ops.table import add_converters, labelled
 

@@ -10,13 +10,13 @@ from torch import fx
 
 from acc import acc_ops as ops
 from acc.acc_ops._arguments import is_basic_index
-from lowering.kit.checks import argument_in
+from acc.ir.faults import can_fault
+from lowering.kit.checks import argument_in, dtype_in
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index, Piece
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
-from lowering.loops.ops.pointwise import choose
-from lowering.loops.ops.table import as_array, has_dims, lowers, result
+from lowering.loops.ops.table import as_array, has_dims, is_number, lowers, result
 from passes.core import analysis
 from passes.shapes import Shaped, sizes
 from passes.shapes.inference import symbolic
@@ -101,23 +101,99 @@ def _getitem(b: LoopBuilder, *, input: Array, idx: Any) -> Array:
     return _selector(b, input.shape, idx)(input)
 
 
-def _fills_a_mask(node: Any) -> bool:
-    value = node.kwargs["value"]
-    is_single = analysis.dtype_of(value) is None or not symbolic(value).rank
-    return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool] and is_single
+def _is_one_mask(node: Any) -> bool:
+    return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool]
 
 
-@lowers(ops.setitem, requires=[lambda n: None if _fills_a_mask(n) else _indexes_by_position(n)])
+@lowers(
+    ops.setitem,
+    ops.index_accumulate,
+    requires=[lambda node: None if _is_one_mask(node) else _indexes_by_position(node)],
+)
 def _setitem(b: LoopBuilder, *, input: Array, idx: Any, value: Any) -> Array:
     entries = idx if isinstance(idx, tuple) else (idx,)
-    if _fills_a_mask(b.node):
-        mask = views.reshaped(entries[0], (*entries[0].shape, *[1] * input.rank)[: input.rank])
-        return choose(b, condition=mask, input=value, other=input)
-    select, source = _selector(b, input.shape, idx), as_array(value, input.dtype)
+    source = as_array(value, input.dtype)
+    combine = "add" if b.node.target is ops.index_accumulate else None
+    if _is_one_mask(b.node):
+        return _under_mask(b, input, entries[0], source, combine)
+    select = _selector(b, input.shape, idx)
     shape = select(input).shape
-    source = views.reshaped(source, source.shape[max(source.rank - len(shape), 0) :])
+    source = views.broadcast(_with_rank(source, len(shape)), shape)
     may_collide = any(isinstance(entry, Array) for entry in entries)
-    return views.updated(input, Piece(select, views.broadcast(source, shape), may_collide))
+    return views.updated(input, Piece(select, source, may_collide, combine))
+
+
+def _with_rank(array: Array, rank: int) -> Array:
+    """With leading dims of size 1 added or dropped."""
+    return views.reshaped(array, (*[1] * rank, *array.shape)[array.rank :])
+
+
+def _ordinals(mask: Array) -> tuple[Array, Expr]:
+    """For each true element, the number of those before it; and the number of them all."""
+    flat = views.cast(views.reshaped(mask, [sizes.product(mask.shape)]), expr.INDEX)
+
+    def before(i: Index) -> Expr:
+        is_single = i[0].op == "const"
+        return (flat[i] if is_single else expr.make("scan", (flat[i], *i), expr.INDEX, "add")) - 1
+
+    ordinals = Computed(flat.shape, expr.INDEX, before, is_stored=True)
+    return views.reshaped(ordinals, mask.shape), expr.reduce("add", flat.shape, flat.__getitem__)
+
+
+def _under_mask(b: LoopBuilder, input: Array, mask: Array, source: Array, combine: Any) -> Array:
+    """`source` has a row for each true element, or one for them all."""
+    row = input.shape[mask.rank :]
+    source = _with_rank(source, 1 + len(row))
+    rows, (ordinals, count) = source.shape[0], _ordinals(mask)
+    if rows != 1:
+        b.expect_elements(rows)
+        b.check(
+            (),
+            lambda _: apply("ne", count, rows) & apply("ne", expr.const(rows), 1),
+            "the mask does not select as many places as there are values",
+        )
+
+    def element(i: Index) -> Expr:
+        outer, inner = i[: mask.rank], i[mask.rank :]
+        new = source[
+            (expr.clamped(ordinals[outer], rows), *views.spread(inner, row, source.shape[1:]))
+        ]
+        if combine:
+            new = apply("or" if input.dtype == torch.bool else combine, input[i], new)
+        return where(mask[outer], new, input[i])
+
+    return result(b, element)
+
+
+@lowers(ops.masked_scatter)
+def _masked_scatter(b: LoopBuilder, *, input: Array, mask: Array, source: Array) -> Array:
+    input, mask = (views.broadcast(x, b.result.shape) for x in (input, mask))
+    given, (ordinals, count) = sizes.product(source.shape), _ordinals(mask)
+    flat = views.reshaped(source, [given])
+    b.expect_elements(given)
+    b.check((), lambda _: count > given, "the mask selects more places than there are values")
+    return result(b, lambda i: where(mask[i], flat[(expr.clamped(ordinals[i], given),)], input[i]))
+
+
+def _has_a_range(node: fx.Node) -> str | None:
+    return "its range comes from its values" if can_fault(node) else None
+
+
+@lowers(ops.histc, requires=[dtype_in(torch.float32), is_number("min", "max"), _has_a_range])
+def _histc(b: LoopBuilder, *, input: Array, bins: Size, min: float, max: float) -> Array:
+    flat = views.reshaped(input, [sizes.product(input.shape)])
+    low, high = (expr.const(end, input.dtype) for end in (min, max))
+
+    def is_inside(i: Index) -> Expr:
+        return (flat[i] >= low) & (flat[i] <= high)
+
+    def bin_of(i: Index) -> list[Expr]:
+        at = where(is_inside(i), (flat[i] - low) * expr.const(bins, input.dtype) / (high - low), 0)
+        return [expr.clamped(at.to(expr.INDEX), bins)]
+
+    ones = Computed(flat.shape, input.dtype, lambda i: is_inside(i).to(input.dtype))
+    counted = Piece(lambda whole: views.indexed(whole, flat.shape, bin_of), ones, True, "add")
+    return views.updated(views.filled((bins,), 0, input.dtype), counted)
 
 
 @lowers(ops.embedding)

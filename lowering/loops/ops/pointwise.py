@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from acc import acc_ops as ops
+from acc.acc_ops.activations import SELU_ALPHA, SELU_SCALE
 from acc.ir import metadata
 from acc.ir.registry import op_named
 from lowering.loops import expr, views
@@ -101,6 +102,33 @@ def _nan_to_num(x: Expr, *, nan: Any, posinf: Any, neginf: Any, largest: float) 
     return where(apply("eq", x, -math.inf), -largest if neginf is None else neginf, high)
 
 
+def _lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
+    """From the nearer end, so that both are exact."""
+    gap = end - start
+    return where(apply("abs", weight) < 0.5, start + gap * weight, end - gap * (1 - weight))
+
+
+def _hypot(x: Expr, y: Expr) -> Expr:
+    """Scaled by a power of two where the squares would overflow or vanish."""
+    size, one = maximum(apply("abs", x), apply("abs", y)), expr.const(1, x.dtype)
+    scale, back = (
+        where(size > 2.0**60, 2.0**-step, where(size < 2.0**-50, 2.0**step, one))
+        for step in (100, -100)
+    )
+    length = apply("sqrt", power(x * scale, 2) + power(y * scale, 2)) * back
+    return where(_is_inf(x) | _is_inf(y), math.inf, length)
+
+
+def _shift(op: str, x: Expr, count: Expr) -> Expr:
+    """A negative count, or one past the last bit, shifts every bit out."""
+    fills = op == "shr" and x.dtype.is_signed
+    rest = -(x < 0).to(x.dtype) if fills else expr.const(0, x.dtype)
+    bits = torch.iinfo(x.dtype).bits
+    if count.op == "const" and isinstance(count.value, int):
+        return apply(op, x, count) if 0 <= count.value < bits else rest
+    return where((count >= 0) & (count < bits), apply(op, x, count), rest)
+
+
 def _arithmetic(on_numbers: Formula, on_booleans: str) -> Formula:
     return lambda a, b: apply(on_booleans, a, b) if a.dtype == torch.bool else on_numbers(a, b)
 
@@ -111,6 +139,10 @@ FORMULAS: dict[str, Formula] = {
     **{name: _rounding(name) for name in ("floor", "ceil", "round", "trunc")},
     **{f"bitwise_{name}": functools.partial(apply, name) for name in ("and", "or", "xor")},
     "bitwise_not": lambda x: ~x,
+    "bitwise_left_shift": functools.partial(_shift, "shl"),
+    "bitwise_right_shift": functools.partial(_shift, "shr"),
+    "lerp": _lerp,
+    "hypot": _hypot,
     "add": _arithmetic(lambda a, b: a + b, "or"),
     "mul": _arithmetic(lambda a, b: a * b, "and"),
     "sub": lambda a, b: a - b,
@@ -128,6 +160,8 @@ FORMULAS: dict[str, Formula] = {
     "relu": lambda x: maximum(x, 0),
     "leaky_relu": lambda x, *, negative_slope: where(x > 0, x, x * negative_slope),
     "elu": lambda x, *, alpha: where(x > 0, x, apply("expm1", x) * alpha),
+    "selu": lambda x: where(x > 0, x, apply("expm1", x) * SELU_ALPHA) * SELU_SCALE,
+    "celu": lambda x, *, alpha: where(x > 0, x, apply("expm1", x * (1 / alpha)) * alpha),
     "gelu": _gelu,
     "silu": lambda x: x / (exp(-x) + 1),
     "mish": lambda x: x * apply("tanh", _softplus(x)),

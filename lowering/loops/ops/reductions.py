@@ -174,7 +174,7 @@ def _needs_no_sort(node: fx.Node) -> str | None:
 
 
 @lowers(ops.max_dim_reduce, ops.min_dim_reduce, ops.topk, requires=[_needs_no_sort])
-def _extreme(
+def first_extreme(
     b: LoopBuilder, *, input: Array, dim: int, largest: bool | None = None, **_: Any
 ) -> tuple[Array, Array]:
     """The extreme value, and the first place at which it or a NaN stands."""

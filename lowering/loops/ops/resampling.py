@@ -127,16 +127,14 @@ def _taps(mode: str, i: Expr, size: Size, places: Size, factor: Any, align_corne
     source = source if mode == "bicubic" else maximum(source, 0)
     below = minimum(apply("floor", source), expr.const(size - 1, FLOAT))
     cell, t = below.to(expr.INDEX), minimum(source - below, 1)
-    if mode == "bicubic":
-        weights = {
-            -1: _cubic_far(t + 1),
-            0: _cubic_near(t),
-            1: _cubic_near(1 - t),
-            2: _cubic_far(2 - t),
-        }
-    else:
-        weights = {0: 1 - t, 1: t}
+    cubic = dict(enumerate(cubic_weights(t), start=-1))
+    weights = cubic if mode == "bicubic" else {0: 1 - t, 1: t}
     return [(expr.clamped(cell + step, size), weight) for step, weight in weights.items()]
+
+
+def cubic_weights(t: Expr) -> list[Expr]:
+    """Of four cells, for a place that is `t` past the second."""
+    return [_cubic_far(t + 1), _cubic_near(t), _cubic_near(1 - t), _cubic_far(2 - t)]
 
 
 # Keys' cubic convolution, with a = -0.75, at distances up to 1 and from 1 to 2.

@@ -144,6 +144,12 @@ def _setitem(env: ShapeEnv, *, input: Shaped, idx: Any, value: Any) -> Shaped:
     return shaped(input.shape)
 
 
+@rule("index_accumulate")
+def _index_accumulate(env: ShapeEnv, *, input: Shaped, idx: Any, value: Shaped) -> Shaped:
+    require_broadcasts_to(env, value.shape, _getitem(env, input=input, idx=idx).shape)
+    return shaped(input.shape)
+
+
 @rule("masked_scatter")
 def _masked_scatter(env: ShapeEnv, *, input: Shaped, mask: Shaped, source: Shaped) -> Shaped:
     return shaped(broadcast(env, input.shape, mask.shape))
@@ -201,6 +207,28 @@ def _gather(env: ShapeEnv, *, input: Shaped, dim: int, index: Shaped) -> Shaped:
 @rule("nonzero")
 def _nonzero(env: ShapeEnv, *, input: Shaped) -> Shaped:
     return shaped((env.fresh(), input.rank))
+
+
+@rule("nonzero_static")
+def _nonzero_static(env: ShapeEnv, *, input: Shaped, size: Size, **_: Any) -> Shaped:
+    require_at_least(env, 0, "the number of places", [size])
+    return shaped((size, input.rank))
+
+
+def _count_of_boxes(env: ShapeEnv, dets: Shaped, each: Shaped) -> Size:
+    require_rank(each, 1)
+    return require_shape(env, "the sizes of the boxes", dets.shape, (*each.shape, 4))[0]
+
+
+@rule("nms")
+def _nms(env: ShapeEnv, *, dets: Shaped, scores: Shaped, **_: Any) -> Shaped:
+    _count_of_boxes(env, dets, scores)
+    return shaped([env.fresh()])
+
+
+@rule("nms_mask")
+def _nms_mask(env: ShapeEnv, *, dets: Shaped, order: Shaped, **_: Any) -> Shaped:
+    return shaped([_count_of_boxes(env, dets, order)])
 
 
 @rule("one_hot")

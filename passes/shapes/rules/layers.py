@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from typing import Any
 
@@ -188,9 +189,8 @@ def _attention(
     return shaped((*lead, query.shape[-2], value.shape[-1]))
 
 
-@rule("lstm gru")
 def _recurrent(
-    env: ShapeEnv, *, input: Shaped, hx: Any, params: Any, **options: Any
+    gates: int, env: ShapeEnv, *, input: Shaped, hx: Any, params: Any, **options: Any
 ) -> tuple[Shaped, ...]:
     require_rank(input, 3)
     states = hx if isinstance(hx, tuple | list) else [hx]
@@ -203,7 +203,7 @@ def _recurrent(
         require_shape(env, "the state's sizes", state.shape[:2], (layers * ways, batch))
     # An LSTM has a second state, and a projection if that is the wider.
     width, hidden = states[0].shape[2], states[-1].shape[2]
-    rows, biases = (2 + len(states)) * hidden, 2 if options["has_biases"] else 0
+    rows, biases = gates * hidden, 2 if options["has_biases"] else 0
     projection = [] if env.assume("eq", width, hidden) else [(width, hidden)]
     each = 2 + biases + len(projection)
     env.equal(len(params), layers * ways * each, "the numbers of weights given and needed")
@@ -213,3 +213,7 @@ def _recurrent(
         for weight, shape in zip(params[at * each :], wanted, strict=False):
             require_shape(env, "the sizes of a weight and of its place", weight.shape, shape)
     return (shaped((*input.shape[:2], width * ways)), *(shaped(state.shape) for state in states))
+
+
+for _names, _gates in {"lstm": 4, "gru": 3, "rnn_tanh rnn_relu": 1}.items():
+    rule(_names)(functools.partial(_recurrent, _gates))

@@ -7,6 +7,7 @@ from typing import Any
 
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv
 from passes.shapes.rules.table import (
+    broadcast,
     distinct_positions,
     position,
     positions,
@@ -116,6 +117,24 @@ def _histc(env: ShapeEnv, *, bins: Size, min: Any, max: Any, **_: Any) -> Shaped
     if isinstance(min, int | float) and isinstance(max, int | float) and min > max:
         raise MisfitError(f"no range goes from {min} to {max}")
     return shaped([bins])
+
+
+@rule("cdist")
+def _cdist(env: ShapeEnv, *, input: Shaped, other: Shaped, p: Any, **_: Any) -> Shaped:
+    if isinstance(p, int | float) and p < 0:
+        raise MisfitError(f"p is {p}, and must not be negative")
+    require_dims(input, 2)
+    require_dims(other, 2)
+    env.equal(input.shape[-1], other.shape[-1], "the numbers of coordinates")
+    batch = broadcast(env, input.shape[:-2], other.shape[:-2])
+    return shaped((*batch, input.shape[-2], other.shape[-2]))
+
+
+@rule("rfft_pairs")
+def _rfft_pairs(env: ShapeEnv, *, input: Shaped, **_: Any) -> Shaped:
+    require_dims(input)
+    require_at_least(env, 1, "a size", input.shape)
+    return shaped((*input.shape[:-1], env.floor_div(input.shape[-1], 2) + 1, 2))
 
 
 @rule("fftn")

@@ -6,7 +6,7 @@ import transformers
 from torch.export import Dim
 
 from acc.errors import RunError
-from lowering import assert_agrees, lower, profile
+from lowering import assert_agrees, lower, optimize, profile, stats
 from tests.support.differential.fences import fenced
 
 WEIGHT = torch.randn(4, 70, 12).mT
@@ -57,6 +57,19 @@ def test_the_experts_of_a_language_model_are_native(way, kernel):
     )
     model = transformers.AutoModel.from_config(config, experts_implementation=way).eval()
     sample, other = torch.randint(50, (2, 2, 9))
-    lowered = lower(model, sample, backend="cpu")
+    lowered = lower(model, sample, backend="cpu", fallback=False)
     assert_agrees(model, lowered, [other])
     assert sum(each.name == kernel for each in profile(lowered, sample, repeat=1).kernels) >= 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_generation_is_one_native_call_a_token():
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
+    torch.manual_seed(0)
+    model, prompt = transformers.MixtralForCausalLM(config).eval(), torch.randint(50, (1, 11))
+    options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
+    expected = model.generate(prompt, **options)
+    assert torch.equal(optimize(model).generate(prompt, **options), expected)
+    assert (stats(model).native_calls, stats(model).eager_calls) == (6, 0)
+    assert "in PyTorch" not in str(stats(model))

@@ -19,10 +19,12 @@ forms(unary, names="erf atan tanh sigmoid", **SMOOTH)
 forms(unary, names="exp expm1 sin cos sinh cosh", **FINITE)
 forms(unary, names="sqrt log log2 log10 log1p tan asin acos", **STEEP)
 forms(unary, names="reciprocal rsqrt", **STEEP | {"bears": Flaw.NONE})
-forms("F.@({x})", names="silu mish logsigmoid hardsigmoid hardswish", **FINITE)
+forms("F.@({x})", names="selu softsign silu mish logsigmoid hardsigmoid hardswish", **FINITE)
 forms(
     "F.leaky_relu({x}, {pick(0.1, 0, -2)})",
     "F.elu({x}, {pick(1.0, 0.5)})",
+    "F.celu({x}, {pick(1.0, 2.0)})",
+    "{x}.lerp({like(x)}, {pick(0.25, 1, like(x))}).hypot({like(x)})",
     "F.gelu({x}, approximate={pick('none', 'tanh')!r})",
     "F.softplus({x}, {pick(1, 2)}, {pick(20, 30)})",
     "F.hardtanh({x}, {pick(-1, 0)}, {pick(0, 6)})",
@@ -51,6 +53,7 @@ forms(
 )
 forms("{x} ** {pick(0.5, -0.5, 1.5, like(x))}", "{x} / {size()}", **STEEP | {"bears": Flaw.NONE})
 forms("~{x}", kinds="lib")
+forms("{x} @ {like(x) if flag() else size()}", names="<< >>", kinds="li")
 forms(
     "{x} {pick('+', '-', '*')} {size()}",
     "{x}.clamp({pick(None, -1, size())}, {pick(1, 0.5, size())})",
@@ -114,6 +117,7 @@ forms(
     bears=ROUNDED,
 )
 forms("F.pixel_shuffle({x}, 2)", ranks=(3, 4), fixed=(-3,))
+forms("F.pixel_unshuffle({x}, {pick(1, 2, 2)})", ranks=(3, 4))
 
 # Indexing.
 forms(
@@ -144,10 +148,19 @@ forms(
     "{x}.scatter_reduce({d}, {(i := index(x[d], *x.shape_with(d, free())))}, "
     "{new(x.kind, *i.shape)}, {pick('sum', 'sum', 'amax', 'amin')!r}, "
     "include_self={pick(True, True, False)})",
+    "{x}.index_put(({(i := index(x[0], free(), wraps=True))},), "
+    "{new(x.kind, pick(1, i[0]), *x.shape[1:])}, accumulate=True)",
     kinds=NUMBERS,
     bears=ROUNDED,
 )
-forms("{x}.nonzero()", **STEPPED)
+forms("{x}.nonzero()", "{x}.nonzero_static(size={size()})", **STEPPED)
+forms("{x}.masked_select({like(x, 'b')})", adds=Flaw.NONE)
+forms(
+    "torch.ops.torchvision.nms({new('f', x[0], 4)}.abs().cumsum(1), {x}, {pick(0.125, 0.5)})",
+    kinds="f",
+    ranks=(1,),
+    bears=ZERO,
+)
 forms(
     "F.one_hot({index((classes := pick(3, x[0])), free())}, {pick(classes, classes, -1)})",
     "F.embedding({index(x[0], free(), free())}, {x})",
@@ -190,7 +203,22 @@ forms(
     kinds=NUMBERS,
     bears=ZERO,
 )
-forms("torch.view_as_real(torch.fft.fftn({x}, {pick(None, sizes(1))}))", **FINITE)
+forms(
+    "torch.view_as_real(torch.fft.fftn({x}, {pick(None, sizes(1))}))",
+    "torch.fft.rfft({x}, {pick(None, 6, 9)}, {d}).abs()",
+    **FINITE,
+)
+forms(
+    "{x}.stft({pick(2, 4, 5)}, {pick(1, 3)}, center={flag()}, return_complex=True).real",
+    **FINITE,
+    ranks=(1, 2),
+)
+forms(
+    "torch.cdist({x}, {new(x.kind, free(), x[-1])}, {pick(2, 2, 1, 'inf')})",
+    "F.cosine_similarity({x}, {like(x)}, {d})",
+    **STEEP | {"bears": Flaw.NONE},
+    ranks=MATRICES,
+)
 
 # Products and layers.
 LAYER = {**FINITE, "kinds": "f"}
@@ -271,7 +299,9 @@ forms(
 )
 forms("F.fold({x}, (1, {x[-1]} + {pick(0, 1, size())}), (1, {pick(1, 2)}))", **LAYER, ranks=(2, 3))
 forms(
-    "F.grid_sample({x}, {new('f', x[0], free(), 2, 2)} / 2, align_corners={flag()})",
+    "F.grid_sample({x}, {new('f', x[0], free(), 2, 2)} / 2, {pick('bilinear', 'bicubic')!r}, "
+    "{pick('zeros', 'border', 'reflection')!r}, {flag()})",
+    "F.affine_grid({new('f', x[0], 2, 3)}, {x}.shape, False)",
     **LAYER,
     ranks=(4,),
 )
@@ -306,7 +336,12 @@ forms(
     "enable_gqa=True)",
     **NORM | {"ranks": (4,)},
 )
-for name, gates, state in (("lstm", 12, "[{y}, {y}]"), ("gru", 9, "{y}")):
+for name, gates, state in (
+    ("lstm", 12, "[{y}, {y}]"),
+    ("gru", 9, "{y}"),
+    ("rnn_tanh", 3, "{y}"),
+    ("rnn_relu", 3, "{y}"),
+):
     forms(  # torch crashes if the state does not fit the batch
         "{y} = {new('f', (ways := pick(1, 2)), 1, 3)}.repeat(1, {x[1 - (first := flag())]}, 1); "
         f"{{y}} = torch.{name}({{x}} / 4, {state}, "

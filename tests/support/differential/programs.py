@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+import torchvision  # noqa: F401  (it registers nms)
 from torch.export import Dim
 
 from acc import acc_ops, acc_utils

@@ -21,6 +21,8 @@ _ON_ANY_SCALARS = {
 }
 _ON_INTEGERS = {
     **_ON_ANY_SCALARS,
+    "shl": "(uint64_t){0} << ({1} & 63)",
+    "shr": "(int64_t){0} >> ({1} & 63)",
     "div": "acc_div({0}, {1})",
     "fmod": "acc_mod({0}, {1})",
     "abs": "{0} < 0 ? -{0} : {0}",
@@ -47,6 +49,8 @@ _ON_VECTORS = {
 _ON_INTEGER_VECTORS = {
     **_OPERATORS,
     **{name: f"ints_{name}({{0}}, {{1}})" for name in (*expr.COMPARISONS, "maximum", "minimum")},
+    "shl": "(vec_int)((vec_bits){0} << (vec_bits)({1} & 31))",
+    "shr": "{0} >> ({1} & 31)",
     "abs": "ints_abs({0})",
     "where": "ints_where({0}, {1}, {2})",
 }

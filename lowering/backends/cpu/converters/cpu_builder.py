@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from acc.errors import BuildError
@@ -110,7 +111,13 @@ class CpuBuilder(LoopBuilder):
         return views.broadcast(given, whole)
 
     def launch(
-        self, kernel: str, job: Mapping[str, Any], *, takes_epilogue: bool = False, **results: Shape
+        self,
+        kernel: str,
+        job: Mapping[str, Any],
+        *,
+        takes_epilogue: bool = False,
+        dtype: torch.dtype = torch.float32,
+        **results: Shape,
     ) -> list[Array]:
         """Run a kernel of kernels.h. Between them, `job` and `results` name each field of its job
         but the epilogue. An absent operand is None."""
@@ -120,6 +127,7 @@ class CpuBuilder(LoopBuilder):
             Kernel(kernel, fields, tuple(results)),
             operands,
             *results.values(),
+            dtype=dtype,
             takes_epilogue=takes_epilogue,
         )
 

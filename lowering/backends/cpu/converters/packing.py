@@ -54,6 +54,12 @@ def by_group(b: LoopBuilder, weight: Array, panel: int) -> Array:
     return b.derived(shape, weight.dtype, _grouped_panels, weight, panel)
 
 
+def by_unit(b: LoopBuilder, weight: Array, gates: int, lanes: int) -> Array:
+    """A recurrent layer's [gate, unit]..., as [vector of units, gate, lane]..."""
+    rows = gates * math.ceil(weight.shape[0] / gates / lanes) * lanes
+    return b.derived((rows, *weight.shape[1:]), weight.dtype, _interleaved, weight, gates, lanes)
+
+
 def winograd(b: LoopBuilder, weight: Array, m: int, panel: int) -> Array:
     shape = (_count(weight, weight.shape[0], 1, panel) // 9 * (m + 2) ** 2,)
     return b.derived(shape, weight.dtype, _transformed, weight, m, panel)
@@ -79,6 +85,12 @@ def _transposed_panels(weight: Tensor, groups: int, panel: int) -> Tensor:
 
 def _grouped_panels(weight: Tensor, panel: int) -> Tensor:
     return _panels(weight.mT.flatten(0, 1), len(weight), panel)
+
+
+def _interleaved(weight: Tensor, gates: int, lanes: int) -> Tensor:
+    by_gate = weight.unflatten(0, (gates, -1))
+    padded = F.pad(by_gate, (*[0, 0] * (weight.dim() - 1), 0, -by_gate.shape[1] % lanes))
+    return padded.unflatten(1, (-1, lanes)).transpose(0, 1).flatten(0, 2)
 
 
 def _transformed(weight: Tensor, m: int, panel: int) -> Tensor:

@@ -99,7 +99,10 @@ def _has_plain_weights(node: Any) -> str | None:
     return None if is_constant else "its weights are computed at run time"
 
 
-@backend.converter(ops.lstm, ops.gru, requires=[_has_plain_weights, _has_elements])
+_LAYERS = (ops.lstm, ops.gru, ops.rnn_tanh, ops.rnn_relu)  # as kernels.h numbers them
+
+
+@backend.converter(*_LAYERS, requires=[_has_plain_weights, _has_elements])
 @labelled
 def _recurrent(
     b: CpuBuilder,
@@ -140,14 +143,16 @@ def _direction(
     state_bias: Array | None = None,
 ) -> list[Array]:
     """The output at every step, then the final states."""
-    (steps, batch, _), (gates, units) = sequence.shape, state_weight.shape
-    panel = b.vectors.panel_for(gates)
+    (steps, batch, _), (columns, units) = sequence.shape, state_weight.shape
+    gates, lanes = columns // units, b.vectors.lanes
+    panel = b.vectors.panel_for(gates * lanes if gates > 1 else units)
     b.expect("gt", steps, 0)
     job: dict[str, Any] = {"steps": steps, "batch": batch, "units": units, "panel": panel}
     job |= {
         "gates": b.linear(sequence, input_weight, bias=input_bias),
-        "weights": packing.direct(b, state_weight, 1, panel),
-        "bias": state_bias,
+        "weights": packing.direct(b, packing.by_unit(b, state_weight, gates, lanes), 1, panel),
+        "bias": state_bias and packing.by_unit(b, state_bias, gates, lanes),
+        "kind": _LAYERS.index(b.node.target),
         "first_state": states[0],
         "is_reversed": is_reversed,
     }

@@ -129,15 +129,21 @@ typedef struct {
   int empty_is_nan;  // and not 0: the result for a query that sees no key
 } acc_attention_job;
 
-// One direction of one layer of an LSTM or, if there is no `first_cell`, of a GRU.
+#define ACC_LSTM 0
+#define ACC_GRU 1
+#define ACC_RNN_TANH 2
+#define ACC_RNN_RELU 3
+
+// One direction of one recurrent layer. The columns of the weights and the bias are
+// [vector of units][gate][lane], so that a few panels have all the gates of some units.
 extern const acc_kernel acc_recurrent;
 typedef struct {
   acc_view gates;                      // [step][batch][gate, unit]: what the input adds to each
-  acc_view weights, bias;              // of the hidden state, packed as for acc_conv
-  acc_view first_state, first_cell;    // [batch][unit]
+  acc_view weights, bias;              // of the hidden state, in panels as for acc_conv
+  acc_view first_state, first_cell;    // [batch][unit]; only an LSTM has a cell
   acc_view output, cell;               // [step][batch][unit], and [batch][unit]
   int64_t steps, batch, units, panel;  // there is at least one step
-  int is_reversed;
+  int kind, is_reversed;
 } acc_recurrent_job;
 
 // Bag i joins the rows of the table that indices[bounds[i]] to indices[bounds[i + 1] - 1] name.
@@ -151,3 +157,42 @@ typedef struct {
   int64_t skipped;  // a row that does not count, or -1
   int is_mean, is_max;
 } acc_bags_job;
+
+// The places of the first `k` elements of each row, once it is in order. NaN is the largest.
+//
+// acc_sort   has `k` equal to `length`, and keeps ties in order in rows of `stable_from` or more
+// acc_topk   need not put those `k` in order, unless `is_sorted`
+extern const acc_kernel acc_sort, acc_topk;
+typedef struct {
+  acc_view input, output;  // [row][place]; floats or int64, and int64
+  int64_t rows, length, k, stable_from;
+  int has_floats, is_descending, is_sorted;
+} acc_sort_job;
+
+// The places of the first `count` true elements, and -1 for those that are missing.
+extern const acc_kernel acc_nonzero;
+typedef struct {
+  acc_view mask, output;  // bytes, and int64
+  int64_t length, count;
+} acc_nonzero_job;
+
+// A box is kept unless the share of it and an earlier kept one that overlaps is over `threshold`.
+extern const acc_kernel acc_nms;
+typedef struct {
+  acc_view boxes;   // [left, top, right, bottom, area][box]
+  acc_view output;  // a byte for each box
+  int64_t count;
+  float threshold;
+} acc_nms_job;
+
+// The Fourier transform of each row of real numbers, up to half its length. It is made from a
+// complex one of m points, where m is half the length if that is even, and otherwise all of it.
+extern const acc_kernel acc_rfft;
+typedef struct {
+  acc_view input, output;  // [row][time], and [row][real, imaginary][frequency]
+  acc_view turns;          // [t][real, imaginary] of exp(-2 pi i t / length)
+  acc_view radices;        // int32, whose product is m: 4, 2 or odd
+  acc_view places;         // int32: where passes of those radices leave each of the m frequencies
+  int64_t rows, length;
+  float scale;
+} acc_rfft_job;

@@ -103,6 +103,19 @@ INLINE vec vec_where(vec_mask mask, vec yes, vec no) {
 }
 #endif
 
+// Bit i is lane i.
+INLINE uint32_t mask_bits(vec_mask mask) {
+#if defined(ACC_AVX512)
+  return mask;
+#elif defined(ACC_AVX2)
+  return _mm256_movemask_ps((vec)mask);
+#else
+  uint32_t bits = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane++) bits |= mask[lane] & 1 << lane;
+  return bits;
+#endif
+}
+
 // The lanes of `mask_first(count)`. Other memory is not touched, and other lanes load as 0.
 INLINE vec vec_load_some(const float *from, int64_t count) {
 #if defined(ACC_AVX512)
