@@ -6,6 +6,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # tolerances here are float32's
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 
@@ -25,7 +26,10 @@ def threads():
 
 @pytest.fixture
 def device_for():
-    """The device whose tensors a backend takes here."""
-    return lambda name: torch.device(
-        "cuda" if name == "cuda" and torch.cuda.is_available() else "cpu"
-    )
+    """The device whose tensors a backend takes here. A call on it raises its own errors."""
+    from lowering.kit.late_errors import raised_at_once
+
+    with raised_at_once():
+        yield lambda name: torch.device(
+            "cuda" if name == "cuda" and torch.cuda.is_available() else "cpu"
+        )

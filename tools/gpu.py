@@ -1,111 +1,113 @@
-"""On a machine with an NVIDIA GPU: run the GPU tests, then time the cuda backend beside its peers.
+"""On a machine with an NVIDIA GPU: test the cuda backend, and time it beside its peers.
 
-    python tools/gpu.py [FIGURES.json]
+    python tools/gpu.py [--figures FILE] [--seconds N] [STAGE ...]
 
-It needs no install step beyond torch, torchvision, transformers and pytest, and stops after eight
-minutes. Each figure is written as soon as it is known. It has not yet run on a GPU.
+Each stage has the GPU to itself, in a process of its own, and the most telling come first. Its
+result is added to the file at once, so stages that were left out or cut off can be run later.
+It needs only torch, torchvision, transformers and pytest. It has not yet run on a GPU.
 """
 
+import argparse
 import contextlib
+import importlib.util
 import json
-import multiprocessing
+import os
+import signal
 import statistics
 import subprocess
 import sys
-import threading
+import tempfile
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT))
+STAGE_SECONDS = 240
+LEAD = "speed against torch.compile"
 
-import torch  # noqa: E402
 
-from lowering import lower  # noqa: E402
-from tools import race  # noqa: E402
+def tests(*files: str) -> list[str]:
+    workers = ["-n", "4"] if importlib.util.find_spec("xdist") else []
+    paths = [f"tests/lowering/{name}.py" for name in files]
+    return ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cuda", *workers, *paths]
 
-SECONDS = 465
-WORKLOADS: dict[str, Callable[[int], race.Workload]] = {
-    "resnet50": lambda batch: race.vision("torchvision", "resnet50", batch),
-    "vit_b_16": lambda batch: race.vision("torchvision", "vit_b_16", batch),
-    "bert-s64": lambda batch: race.text("bert", 64, batch),
-    "gpt2-s64": lambda batch: race.text("gpt2", 64, batch),
+
+def races(*names: str) -> dict[str, list[str]]:
+    return {name: ["-m", "tools.gpu_race", name] for name in names}
+
+
+STAGES = {
+    "graphs": tests("backends/test_cuda_on_a_gpu"),
+    **races("resnet50-b1", "bert-b1"),
+    "kernels": tests("backends/test_cuda"),
+    "converters": tests("backends/test_converters"),
+    "programs": tests("backends/test_models"),
+    **races("gpt2-b1", "vit_b_16-b1", "resnet50-b32", "bert-b32", "gpt2-b32", "vit_b_16-b32"),
+    "others": tests(
+        *("backends/test_loop_sizes", "backends/test_cpu_math", "test_runtime"),
+        *("optimize/test_learning", "artifact/test_saving"),
+    ),
 }
-TESTS = ["tests/lowering", "-q", "-k", "cuda and not test_converters", "-p", "no:cacheprovider"]
 
 
-def milliseconds(engine: Any, inputs: Any) -> float:
-    times = []
-    for _ in range(60):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        engine(*inputs)
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times[10:])
+def run_stage(arguments: Sequence[str], seconds: float) -> dict[str, Any]:
+    """Its verdict, and the figures that it printed as lines of JSON, even if it then failed."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=ROOT, stdout=output, start_new_session=True
+        )
+        try:
+            result: dict[str, Any] = {"verdict": "failed" if process.wait(seconds) else "passed"}
+        except subprocess.TimeoutExpired:
+            result = {"verdict": "timed out"}
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its workers would share the GPU
+            process.wait()
+        output.seek(0)
+        for line in output:
+            try:
+                result |= json.loads(line)
+            except (ValueError, TypeError):
+                print(line, end="")
+    return result
 
 
-@torch.no_grad()
-def measure(name: str, batch: int, all_ready: Any, gpu: Any) -> dict[str, Any]:
-    """Every workload is built at once, in a process of its own. Then they take turns."""
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(2)
-    try:
-        model, draw = WORKLOADS[name](batch)
-        model = model.cuda().half()
-        inputs = [x.cuda().half() if x.is_floating_point() else x.cuda() for x in draw()]
-        engines = {"eager": model, "compile": torch.compile(model, mode="reduce-overhead")}
-        for _ in range(3):
-            engines["compile"](*inputs)
-        with gpu:  # it tunes by timing
-            engines["acc"] = lower(model, inputs, backend="cuda", fallback=False)
-    finally:
-        all_ready.wait()
-    with gpu:
-        return {engine: milliseconds(function, inputs) for engine, function in engines.items()}
+def run(stages: Mapping[str, Sequence[str]], path: Path, seconds: float) -> bool:
+    deadline, has_passed = time.monotonic() + seconds, True
+    figures = json.loads(path.read_text()) if path.exists() else {}
+    for at, (name, arguments) in enumerate(stages.items()):
+        if (left := deadline - time.monotonic()) <= 0:
+            print("no time was left for:", *list(stages)[at:])
+            return False
+        figures[name] = run_stage(arguments, min(left, STAGE_SECONDS))
+        has_passed &= figures[name]["verdict"] == "passed"
+        raced = {name: each for name, each in figures.items() if {"acc", "compile"} <= {*each}}
+        if raced:
+            ratio = statistics.geometric_mean(t["compile"] / t["acc"] for t in raced.values())
+            figures[LEAD] = {"geometric mean": ratio, "of": list(raced)}
+        path.write_text(json.dumps(figures, indent=1))
+        print(name, figures[name], flush=True)
+    print(LEAD, figures.get(LEAD, "is not known"))
+    return has_passed
 
 
-def main(path: Path) -> int:
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Test and time the cuda backend on a GPU.")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
+    parser.add_argument("--figures", type=Path, default=Path("gpu-figures.json"), metavar="FILE")
+    parser.add_argument("--seconds", type=float, default=3600, metavar="N", help="for all stages")
+    options = parser.parse_args()
+    if unknown := [name for name in options.stages if name not in STAGES]:
+        parser.error(f"there is no stage {unknown[0]}; choose from {', '.join(STAGES)}")
+    import torch
+
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU")
-    deadline = time.monotonic() + SECONDS
-    figures: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": str(torch.__version__)}
-
-    def note(key: str, value: Any) -> None:
-        figures[key] = value
-        path.write_text(json.dumps(figures, indent=1))
-        print(key, value, flush=True)
-
-    cases = [(name, batch) for name in WORKLOADS for batch in (1, 32)]
-    fresh, ratios = multiprocessing.get_context("spawn"), []
-    with fresh.Manager() as manager, fresh.Pool(len(cases)) as pool:
-        all_ready, gpu = manager.Barrier(len(cases) + 1), manager.Lock()
-        pending = {case: pool.apply_async(measure, (*case, all_ready, gpu)) for case in cases}
-        try:
-            status = subprocess.run(
-                [sys.executable, "-m", "pytest", *TESTS], cwd=ROOT, timeout=330
-            ).returncode
-        except subprocess.TimeoutExpired:
-            status = -1
-        note("tests", {0: "passed", -1: "timed out"}.get(status, "failed"))
-        with contextlib.suppress(threading.BrokenBarrierError):
-            all_ready.wait(deadline - time.monotonic())
-        for (name, batch), result in pending.items():
-            try:
-                times = result.get(max(deadline - time.monotonic(), 0))
-            except Exception as error:
-                note(f"{name} at batch {batch}", repr(error))
-                continue
-            note(f"{name} at batch {batch}", times)
-            ratios.append(times["compile"] / times["acc"])
-    if len(ratios) == len(cases):
-        note("speed against torch.compile", statistics.geometric_mean(ratios))
-    return int(status != 0 or len(ratios) < len(cases))
+    chosen = {name: STAGES[name] for name in options.stages or STAGES}
+    return int(not run(chosen, options.figures, options.seconds))
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1] if sys.argv[1:] else "gpu-figures.json")))
+    sys.exit(main())

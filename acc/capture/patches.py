@@ -84,6 +84,9 @@ class _Patches:
         for space in (torch, torch.random):
             for name in ("manual_seed", "get_rng_state", "set_rng_state"):
                 intercept(space, name, _call_on_generator)
+        for space in (torch.cuda, torch.cuda.random):
+            for name in ("manual_seed", "manual_seed_all", "get_rng_state", "set_rng_state"):
+                intercept(space, name, _call_on_generator)
         intercept(*torch_private.VMAP_SETUP, _call_unrecorded)
         for owner, name in torch_private.VMAP_PRIMITIVES:
             intercept(owner, name, _call_as_written)

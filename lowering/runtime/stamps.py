@@ -2,8 +2,8 @@
 
 torch's own count of writes misses those through `.data` and NumPy, fused optimizers and inference
 mode. So a weight's memory is marked, and torch clears the mark for anything that may write. Memory
-that cannot be marked has only that count. Either kind also has its first, middle and last words
-compared, which shows a write of the whole through a pointer that was taken earlier.
+that cannot be marked has only that count. On the host, either kind also has its first, middle and
+last words compared, which shows a write of the whole through a pointer that was taken earlier.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class WeightWatch:
     ) -> None:
         files = _PrivateFiles()
         in_memory = [tensor for tensor in read if _is_memory(tensor)]
-        self._compared = [tensor.data for tensor in compared if _is_memory(tensor)]
+        self._compared = [tensor.data for tensor in compared if _is_on_host(tensor)]
         self._contents = list(map(_serial_by_contents, self._compared))
         unmarked = set(map(id, compared))
         self._marked = [t.data for t in in_memory if id(t) not in unmarked and _mark(t, files)]
@@ -124,7 +124,7 @@ def stamp(tensor: Tensor) -> Hashable:
     if not _is_strided(tensor):
         return next(_serials)
     version = None if tensor.is_inference() or _is_marked(tensor) else version_of(tensor)
-    words = [ctypes.string_at(at, 4) for at in _sampled(tensor)] if _is_memory(tensor) else []
+    words = [ctypes.string_at(at, 4) for at in _sampled(tensor)]
     geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_neg()
     return _serial(tensor), version, *geometry, *words
 
@@ -135,6 +135,10 @@ def _is_strided(tensor: Tensor) -> bool:
 
 
 def _is_memory(tensor: Tensor) -> bool:
+    return (tensor.is_cpu or tensor.is_cuda) and _is_strided(tensor)
+
+
+def _is_on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu and _is_strided(tensor)
 
 
@@ -172,7 +176,7 @@ def _mark(tensor: Tensor, files: _PrivateFiles) -> bool:
     if marks.mark(tensor):
         return True
     # Checkpoints are loaded by mapping their files. No one else sees such memory, so it can move.
-    if files.hold(address := _start_of_storage(tensor)):
+    if _is_on_host(tensor) and files.hold(address := _start_of_storage(tensor)):
         memory.mapping = marks.moved_to_own_memory(tensor.untyped_storage())
         if memory.mapping is not None:
             _drop_pages(address, memory.mapping.nbytes())
@@ -190,7 +194,9 @@ def _drop_pages(address: int, length: int) -> None:
 
 
 def _sampled(tensor: Tensor) -> list[int]:
-    """The addresses of three aligned words inside a tensor."""
+    """The addresses of three aligned words inside a tensor, if the host can read them."""
+    if not _is_on_host(tensor):
+        return []
     start, storage = address_of(tensor), tensor.untyped_storage()
     room = storage.nbytes() - int(tensor.storage_offset()) * tensor.itemsize
     first, last = -(-start // 4), (start + min(tensor.nbytes, room)) // 4 - 1

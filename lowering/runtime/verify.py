@@ -25,6 +25,7 @@ from acc.torch_private import tf32_settings
 from acc.torch_private.on_demand import OnDemand
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
+from lowering.kit.late_errors import raised_at_once
 from lowering.runtime.module import LoweredModule, parts_of
 from lowering.runtime.variation import variations
 from passes.core import derived
@@ -45,6 +46,7 @@ _SHAKE = 4e-6  # more than any backend's sums round in float32
 TIES = 1e-3  # the share of random values that may lie on the edge of a choice, such as an argmax
 
 
+@raised_at_once()
 def verify(
     model: Callable[..., Any],
     candidate: Callable[..., Any],

@@ -58,7 +58,19 @@ def check_converter(backend: Backend, op: Callable[..., Any]) -> int:
     """
     with warnings.catch_warnings():
         warnings.simplefilter("error", FallbackWarning)  # PyTorch's result would prove nothing
-        return sum(_check(backend, sample) for sample in samples_of(op))
+        if backend.devices is None or "cpu" in backend.devices:
+            return sum(_check(backend, sample) for sample in samples_of(op))
+        with torch.device(backend.devices[0]):
+            return sum(_check(backend, sample) for sample in filter(_has_kernel, samples_of(op)))
+
+
+def _has_kernel(sample: Sample) -> bool:
+    """Eager has no products of integers on a GPU, for one."""
+    try:
+        sample.model()(*sample.inputs())
+    except NotImplementedError:
+        return False
+    return True
 
 
 def _only_needed(manager: PassManager) -> None:

@@ -32,6 +32,12 @@ class Drawn:
     then: Callable[[Tensor], Tensor] | None = None
 
     def draw(self, batch: int, generator: torch.Generator, special: bool) -> Tensor:
+        """On torch's default device, with the same values on any."""
+        with torch.device("cpu"):
+            tensor = self._on_the_host(batch, generator, special)
+        return tensor.to(torch.get_default_device())
+
+    def _on_the_host(self, batch: int, generator: torch.Generator, special: bool) -> Tensor:
         shape = [batch if size == N else size for size in self.shape]
         if self.dtype.is_floating_point:
             tensor = torch.randn(shape, generator=generator, dtype=self.dtype) * 2

@@ -216,6 +216,22 @@ def test_unseen_seeding_is_refused_beside_another_thread():
         acc_tracer.trace(lambda x: torch.default_generator.manual_seed(0) and x, torch.ones(2))
 
 
+def test_seeding_of_a_gpu_is_recorded_or_else_refused(monkeypatch):
+    generator, x = torch.Generator().manual_seed(1), torch.ones(2)
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    monkeypatch.setattr(torch.cuda.random, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda.random, "_lazy_call", lambda call, **_: call())
+    traced = acc_tracer.trace(lambda x: torch.cuda.manual_seed(7) or x + 1, x)
+    assert generator.initial_seed() == 1
+    traced(x)
+    assert generator.initial_seed() == 7
+    imported = torch.cuda.manual_seed
+    with pytest.raises(TraceError, match="random state"):
+        acc_tracer.trace(lambda x: imported(8) or x + 1, x)
+    with another_thread(lambda: torch.rand(2, generator=generator)) as (interject, _):
+        acc_tracer.trace(lambda x: interject() and x + 1, x)
+
+
 def test_another_thread_may_call_the_model_that_is_being_traced():
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     encoder, x = nn.TransformerEncoder(layer, 1).eval(), torch.randn(2, 3, 8)

@@ -115,11 +115,12 @@ def generate(seed):
 
 
 @torch.no_grad()
-def check(seed, backend="cpu"):
+def check(seed, backend="cpu", device="cpu"):
     """Every third network is built for dynamic sizes, and must serve or refuse the other shape."""
     torch.manual_seed(seed)
     network, shapes = generate(seed)
-    sample, other = map(torch.randn, shapes)
+    network.weights = [weight.to(device) for weight in network.weights]
+    sample, other = (torch.randn(shape).to(device) for shape in shapes)
     dims = {dim: torch.export.Dim(f"d{dim}", min=1 if dim == 0 else 5, max=99) for dim in (0, 2, 3)}
     try:
         lowered = lower(

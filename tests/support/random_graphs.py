@@ -5,6 +5,7 @@
 A program is Python source, so that a failure can be read and rerun.
 """
 
+import contextlib
 import math
 import random
 import sys
@@ -169,19 +170,25 @@ def outcomes(model, call, inputs):
 
 
 @torch.no_grad()
-def check(seed, backend=None):
+def check(seed, backend=None, device="cpu"):
     """Without a backend, the graph is also compared around every pass."""
-    source, inputs = generate(seed)
-    eager, model = Program(source), Program(source)
+    source, drawn = generate(seed)
+    eager, model = Program(source).to(device), Program(source).to(device)
+
+    def inputs(number):
+        with torch.device("cpu"):
+            return [x.to(device) for x in drawn(number)]
+
     try:
-        if backend is None:
-            traced = acc_tracer.trace(model, inputs(0))
-            compiled = default_pipeline().run(traced, compare_on=inputs(1))
-        else:
-            compiled = lower(model, inputs(0), backend=backend, verify=False)
-        problem = agreement.difference(
-            outcomes(eager, eager, inputs), outcomes(model, compiled, inputs)
-        )
+        with contextlib.nullcontext() if str(device) == "cpu" else torch.device(device):
+            if backend is None:
+                traced = acc_tracer.trace(model, inputs(0))
+                compiled = default_pipeline().run(traced, compare_on=inputs(1))
+            else:
+                compiled = lower(model, inputs(0), backend=backend, verify=False)
+            problem = agreement.difference(
+                outcomes(eager, eager, inputs), outcomes(model, compiled, inputs)
+            )
     except Exception as error:
         raise AssertionError(f"program {seed} failed: {error!r}\n{source}") from error
     assert problem is None, f"program {seed}: {problem}\n{source}"

@@ -32,7 +32,7 @@ class Generators:
         shared = (torch.default_generator, *torch.cuda.default_generators)
         self._shared = {generator: generator.get_state() for generator in shared}
         self._latest = self._kept | self._shared
-        self._seed = torch.initial_seed()
+        self._seeds = self._present_seeds()
         self._began_alone = threading.active_count() == 1
         self._model_drew = self._others_drew = False
 
@@ -40,8 +40,8 @@ class Generators:
         self._model_drew = True
 
     def before_draw(self, given: Iterable[torch.Generator] = ()) -> None:
-        if self._was_seeded(torch.default_generator):
-            if not self._may_be_another_thread():
+        for generator in filter(self._was_seeded, self._shared):
+            if not self._may_be_another_thread(generator):
                 raise self._refusal()
             self._others_drew = True
         if self._others_drew and self._model_drew:
@@ -53,9 +53,12 @@ class Generators:
             metadata.note_behaviour(node, random=True)
 
     def after_draw(self, given: Iterable[torch.Generator] = ()) -> None:
-        self._latest |= {g: g.get_state() for g in (torch.default_generator, *given)}
-        if torch.initial_seed() != self._seed:
-            self._model_drew, self._seed = True, torch.initial_seed()
+        self._latest |= {g: g.get_state() for g in (*self._shared, *given)}
+        if (seeds := self._present_seeds()) != self._seeds:
+            self._model_drew, self._seeds = True, seeds
+
+    def _present_seeds(self) -> dict[torch.Generator, int]:
+        return {generator: generator.initial_seed() for generator in self._shared}
 
     @contextlib.contextmanager
     def excused(self) -> Iterator[None]:
@@ -66,13 +69,13 @@ class Generators:
         finally:
             self.after_draw()
 
-    def _may_be_another_thread(self) -> bool:
-        if (
-            self._began_alone and threading.active_count() == 1
-        ) or torch.initial_seed() != self._seed:
+    def _may_be_another_thread(self, generator: torch.Generator) -> bool:
+        seed = self._seeds[generator]
+        is_alone = self._began_alone and threading.active_count() == 1
+        if is_alone or generator.initial_seed() != seed:
             return False
-        just_seeded = torch.Generator().manual_seed(self._seed).get_state()
-        return not torch.equal(just_seeded, torch.get_rng_state())
+        just_seeded = torch.Generator(generator.device).manual_seed(seed).get_state()
+        return not torch.equal(just_seeded, generator.get_state())
 
     def _refusal(self) -> TraceError:
         return self._tape.refuse(
@@ -86,6 +89,7 @@ class Generators:
         return latest is None or not torch.equal(latest, generator.get_state())
 
     def restore(self) -> None:
-        is_ours = self._model_drew or not self._may_be_another_thread()
-        for generator, state in (self._kept | self._shared if is_ours else self._kept).items():
-            generator.set_state(state)
+        for generator, state in (self._kept | self._shared).items():
+            is_ours = generator in self._kept or self._model_drew
+            if is_ours or not self._may_be_another_thread(generator):
+                generator.set_state(state)

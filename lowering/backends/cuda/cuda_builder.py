@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,18 @@ from torch import Tensor, fx
 
 from acc import acc_ops as ops
 from acc.ir import facts, metadata
-from acc.torch_private import tf32_settings
-from lowering import Backend, KernelTime, Partition, Weights, argument_in, dtype_in
-from lowering.backends.cuda import kernels, machine
-from lowering.backends.cuda.program import Generated, Library, Step, Steps
-from lowering.backends.cuda.replay import Replays
+from lowering import Backend, Partition, Weights, argument_in, dtype_in
+from lowering.backends.cuda import kernels, machine, rewrites
+from lowering.backends.cuda.cuda_program import CudaProgram
+from lowering.backends.cuda.program import Library, Steps
+from lowering.backends.cuda.reporting import Reporter, can_be_spoiled
 from lowering.kit.backend import Program
 from lowering.loops import expr, views
-from lowering.loops.arrays import Array, Buffer, Operand, Strided
+from lowering.loops.arrays import Array, Operand, Strided
 from lowering.loops.loop_builder import LoopBuilder, are_weights
-from lowering.loops.nest import Loop
 from lowering.loops.ops import add_converters
 from lowering.loops.ops.table import is_strided
-from lowering.loops.schedule import Schedule, buffers_of
+from lowering.loops.schedule import Schedule
 from passes.core import analysis
 from passes.shapes.sizes import Shape
 
@@ -37,11 +36,12 @@ def _rearranged(weight: Tensor, dtype: torch.dtype, order: tuple[int, ...]) -> T
 
 
 class CudaBuilder(LoopBuilder):
+    can_overwrite = True
+
     def __init__(self, partition: Partition) -> None:
         super().__init__(partition)
         self.device = analysis.device_of((partition.inputs or partition.outputs)[0])
-        if partition.interruption:
-            self.notes.append(f"it runs without a CUDA graph, because {partition.interruption}")
+        self.masks: dict[Any, Array] = {}  # as attention takes them, made once for all layers
 
     def library_dtype(self, array: Array) -> torch.dtype:
         """What products of this array are computed in."""
@@ -68,18 +68,14 @@ class CudaBuilder(LoopBuilder):
         return is_forward and any(size == 1 or stride == 1 for size, stride in last)
 
     def library(
-        self,
-        name: str,
-        function: Callable[..., Tensor],
-        operands: Mapping[str, Operand | None],
-        shape: Shape,
+        self, kernel: Library, operands: Mapping[str, Operand | None], shape: Shape
     ) -> Array:
         """The result lies where torch put it, and counts as having the node's dtype."""
         dtype: Any = self.result.dtype
         for operand in filter(None, operands.values()):  # fused kernels skip work on empty ones
             self.expect_elements(*operand.array.shape)
         (result,) = self.call(
-            Library(name, function),
+            kernel,
             operands,
             shape,
             dtype=next(filter(None, operands.values())).array.dtype,
@@ -89,69 +85,44 @@ class CudaBuilder(LoopBuilder):
 
     def matmul(self, left: Array, right: Array) -> Array:
         operands = {"input": self.operand(left), "other": self.operand(right)}
-        return self.library("matmul", torch.matmul, operands, (*left.shape[:-1], right.shape[-1]))
+        shape = (*left.shape[:-1], right.shape[-1])
+        return self.library(Library("matmul", torch.matmul), operands, shape)
 
     def compile(self, schedule: Schedule) -> None:
-        from lowering.backends.cuda.launch import Launcher  # it imports Triton
+        from lowering.backends.cuda.stages import Stages  # it imports Triton
 
-        self.steps: list[Step] = []
-        for step in schedule.steps:
-            if isinstance(step, Loop):
-                source = kernels.write_kernel(step, self.env, self.typical)
-                self.steps.append(Generated(source, Launcher(source, self.typical), step.nodes))
-            else:
-                self.steps.append(step)
-        last = {b: at for at, step in enumerate(schedule.steps) for b in buffers_of(step)}
-        self._last_uses: list[list[Buffer]] = [[] for _ in self.steps]
-        for buffer in (buffer for buffer in last if buffer.role == "temporary"):
-            self._last_uses[last[buffer]].append(buffer)
-        self._weights = schedule.weights
+        planned = Stages(schedule.steps, self.env, self.typical)
+        fresh = {at: port for at, port in enumerate(self.outputs) if at not in self.homes}
+        self.steps = Steps(planned.stages, fresh, len(self.faults), self.device)
+        self.weights, self.generated = schedule.weights, planned.generated
+        dtypes = [port.dtype for port in fresh.values()]
+        self.reporter = Reporter(self.faults, dtypes) if self.faults else None
+        self.why_it_waits = self._why_it_must_wait() if self.faults else None
+        if self.why_it_waits:
+            self.notes.append(f"it waits for the GPU to check indices, because {self.why_it_waits}")
         if folder := os.environ.get("ACC_DUMP"):
-            generated = (step for step in self.steps if isinstance(step, Generated))
-            text = "\n\n\n".join(f"# {step.nodes!a}\n{step.source.text}" for step in generated)
+            text = "\n\n\n".join(f"# {nodes!a}\n{source.text}" for source, nodes in self.generated)
             Path(folder, f"cuda-{self.node.name}.py").write_text(f"{text}\n", encoding="utf-8")
 
+    def _why_it_must_wait(self) -> str | None:
+        """A fault is reported later only if spoiled outputs reach the caller, and harm nothing."""
+        if self.partition.interruption:
+            return self.partition.interruption
+        if not all(can_be_spoiled(port.dtype) for port in self.outputs):
+            return "an output is boolean"
+        module: Any = self.node.graph.owning_module
+        spoiled = set(self.partition.outputs)
+        for node in module.graph.nodes:
+            if not spoiled.isdisjoint(node.all_input_nodes):
+                spoiled.add(node)
+        if any(map(metadata.has_effects, spoiled)):
+            return "the call has a guard on a value, or changes an input or a buffer"
+        if module.convention.state or module.convention.updates:
+            return "the call leaves its results in the model or in an argument"
+        return None
+
     def load(self, weights: Weights) -> Program:
-        tensors = [array.source(weights).resolve_neg().contiguous() for array in self._weights]
-        steps = Steps(
-            self.steps, self._last_uses, tensors, self.outputs, len(self.faults), self.device
-        )
-        return CudaProgram(self, steps)
-
-
-class CudaProgram:
-    def __init__(self, builder: CudaBuilder, steps: Steps) -> None:
-        self._symbols, self._steps = builder.partition.symbols, steps
-        self._ports, self._faults = builder.inputs, builder.faults
-        is_capturable = not (builder.partition.interruption or machine.IS_INTERPRETED)
-        self._replays = Replays() if is_capturable else None
-
-    def __call__(self, *inputs: Tensor, times: list[KernelTime] | None = None) -> list[Tensor]:
-        known = {symbol: binding.read(inputs) for symbol, binding in self._symbols.items()}
-        dense = [
-            tensor.detach().permute(port.order).resolve_neg().contiguous()
-            for tensor, port in zip(inputs, self._ports, strict=True)
-        ]
-        run = functools.partial(self._steps, known=known, times=times)
-        device = self._steps.device
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            if self._replays is None or times is not None:
-                *outputs, status = run(dense)
-            else:
-                key = (*known.values(), *tf32_settings())
-                *outputs, status = self._replays(key, run, dense)
-        for fault, has_failed in zip(
-            self._faults, status.tolist() if self._faults else (), strict=True
-        ):
-            if has_failed:
-                raise fault.error()
-        return outputs
-
-    def profile(self, *inputs: Tensor) -> list[KernelTime]:
-        """Each kernel is launched and waited for by itself, which a replay does not do."""
-        times: list[KernelTime] = []
-        self(*inputs, times=times)
-        return times
+        return CudaProgram(self, weights)
 
 
 def _is_on_one_device(node: fx.Node) -> str | None:
@@ -169,6 +140,7 @@ backend = Backend(
     sizes="symbolic",
     requires=[dtype_in(*kernels.TYPES), is_strided, _is_on_one_device],
     precisions=tuple(_PRECISIONS),
+    passes=[rewrites.join_biases],
     check_available=machine.check_available,
 )
 add_converters(backend)

@@ -3,6 +3,30 @@
 import triton
 import triton.language as tl
 
+from lowering.backends.cuda import machine
+
+# The interpreter truncates to bfloat16 where a GPU rounds, and multiplies its bits as integers.
+_LACKS_BFLOAT16 = tl.constexpr(machine.IS_INTERPRETED)
+
+
+@triton.jit
+def narrowed(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """A float32 tile in another float dtype."""
+    if _LACKS_BFLOAT16 and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        nearest = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        result = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if _LACKS_BFLOAT16:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total, input_precision="ieee" if a.dtype == tl.float32 else None)
+
 
 @triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:

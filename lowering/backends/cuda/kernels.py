@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
+from lowering.backends.cuda.merging import stores_of
 from lowering.loops import expr
 from lowering.loops.arrays import Buffer
 from lowering.loops.expr import Expr
@@ -67,23 +68,23 @@ _SHORT = 16  # terms, up to which a reduction is a plain loop
 
 @dataclass(frozen=True)
 class KernelSource:
-    """`text` defines `kernel(*buffers, *sizes, magnitude, XBLOCK, RBLOCK)`."""
+    """`text` defines `kernel(*buffers, *sizes, XBLOCK, RBLOCK, KBLOCK)`."""
 
     text: str
     buffers: tuple[Buffer, ...]
     sizes: tuple[Size, ...]
     rows: Size
     columns: Size | None  # the longest run along the second axis, if there is one
-    accumulates: bool  # so that running it twice, to time it, would change the result
+    is_product: bool = False  # so that programs share out the columns too
 
 
 @dataclass(eq=False)
-class _Scope(Scope):
+class Tile(Scope):
     shape: str = ""  # of the values that depend on all its variables
     mask: str | None = None  # for its own variables
 
 
-def _block(head: str, lines: list[str]) -> str:
+def block(head: str, lines: list[str]) -> str:
     return f"{head}:\n{textwrap.indent(chr(10).join(lines), '    ')}"
 
 
@@ -104,6 +105,8 @@ def _cast(name: str, source: torch.dtype, dtype: torch.dtype) -> str:
         name = f"{name}.to(tl.int32)"
     if torch.bfloat16 in (source, dtype) and torch.float32 not in (source, dtype):
         name = f"{name}.to(tl.float32)"
+    if dtype == torch.bfloat16:
+        return f"fn.narrowed({name}, tl.bfloat16)"
     return f"{name}.to(tl.{TYPES[dtype]})"
 
 
@@ -112,48 +115,51 @@ def _is_short(reduction: Expr) -> bool:
 
 
 def write_kernel(loop: Loop, env: ShapeEnv, typical: Sample) -> KernelSource:
-    return _Writer(loop, env, typical).source
+    return Writer(env).nest(loop, typical)
 
 
-class _Writer:
-    def __init__(self, loop: Loop, env: ShapeEnv, typical: Sample) -> None:
+class Writer:
+    """Of one kernel."""
+
+    def __init__(self, env: ShapeEnv) -> None:
         self._env, self._numbers = env, itertools.count()
+        self._pointers: dict[Buffer, str] = {}
         self._sizes: dict[Size, str] = {}
         self._widths: list[Size] = []
-        parts = list(expr.parts_of(loop.target, loop.value))
-        buffers = tuple(dict.fromkeys(part.value for part in parts if part.op == "load"))
-        self._pointers = {buffer: f"p{number}" for number, buffer in enumerate(buffers)}
-        self._scans = {part: f"carried{n}" for n, part in enumerate(parts) if part.op == "scan"}
+        # No value is a scalar, since the interpreter broadcasts a scalar comparison as a float.
+        self._unit = "[1, 1]"
 
+    def nest(self, loop: Loop, typical: Sample) -> KernelSource:
+        roots = (root for each in stores_of(loop) for root in (each.target, each.value))
+        parts = list(expr.parts_of(*roots))
+        self._scans = {part: f"carried{n}" for n, part in enumerate(parts) if part.op == "scan"}
         reductions = [part for part in parts if part.op == "reduce"]
-        self._is_tiled = bool(self._scans) or not all(map(_is_short, reductions))
+        is_tiled = bool(self._scans) or not all(map(_is_short, reductions))
         inner = [scan.args[1] for scan in self._scans][:1]
-        if self._is_tiled and not inner:
+        if is_tiled and not inner:
             inner = [v for v in loop.variables if not any(v in r.free for r in reductions)]
         rows = [var for var in loop.variables if var not in inner]
 
-        # No value is a scalar, since the interpreter broadcasts a scalar comparison as a float.
-        self._unit = "[1, 1]" if self._is_tiled else "[1]"
-        top = _Scope(shape=self._unit)
-        self._rows = scope = self._open_rows(top, rows)
+        self._unit = self._unit if is_tiled else "[1]"
+        top = Tile(shape=self._unit)
+        self._rows = scope = self._open_rows(top, rows, "tl.program_id(0)")
         for scan, name in self._scans.items():
             scope.lines.append(f"{name} = {self._identity(scan, scope.shape, scan.dtype)}")
         scope = self._open_columns(scope, inner) if inner else scope
-        self._store(loop, scope)
-        scope.close_to(self._rows, _block)
+        for store in stores_of(loop):
+            self._store(store, scope)
+        scope.close_to(self._rows, block)
+        columns = max(self._widths, key=typical, default=1) if is_tiled else None
+        return self._source(top.lines + self._rows.lines, _count(rows), columns)
 
-        parameters = [*self._pointers.values(), *self._sizes.values(), "magnitude"]
-        head = f"def kernel({', '.join(parameters)}, XBLOCK: tl.constexpr, RBLOCK: tl.constexpr)"
-        text = _block(head, top.lines + self._rows.lines)
-        columns = max(self._widths, key=typical, default=1)
-        self.source = KernelSource(
-            text,
-            buffers,
-            tuple(self._sizes),
-            _count(rows),
-            columns if self._is_tiled else None,
-            loop.combine is not None,
-        )
+    def _source(self, lines: list[str], rows: Size, columns: Size | None) -> KernelSource:
+        blocks = (f"{axis}BLOCK: tl.constexpr" for axis in "XRK")
+        parameters = ", ".join([*self._pointers.values(), *self._sizes.values(), *blocks])
+        text = block(f"def kernel({parameters})", lines)
+        return KernelSource(text, tuple(self._pointers), tuple(self._sizes), rows, columns)
+
+    def _pointer(self, buffer: Buffer) -> str:
+        return self._pointers.setdefault(buffer, f"p{len(self._pointers)}")
 
     def _size(self, size: Size) -> str:
         if sizes.is_static(size):
@@ -165,7 +171,7 @@ class _Writer:
         fits = sizes.bounds(count, self._env.ranges)[1] < 2**30
         return text if fits else f"{text}.to(tl.int64)"
 
-    def _bind(self, scope: _Scope, flat: str) -> None:
+    def _bind(self, scope: Tile, flat: str) -> None:
         """Name the scope's variables, given their place in row-major order."""
         for at, var in enumerate(scope.variables):
             below = _count(scope.variables[at + 1 :])
@@ -174,28 +180,28 @@ class _Writer:
             scope.names[var] = name = f"i{next(self._numbers)}"
             scope.lines.append(f"{name} = ({text}).to(tl.int64)")
 
-    def _open_rows(self, top: _Scope, rows: Sequence[Expr]) -> _Scope:
-        shape, axis = ("[XBLOCK, 1]", "[:, None]") if self._is_tiled else ("[XBLOCK]", "")
-        scope = _Scope(top, rows, shape=shape, mask="x_inside")
-        program = self._widened_for(_count(rows), "tl.program_id(0)")
+    def _open_rows(self, top: Tile, rows: Sequence[Expr], program: str) -> Tile:
+        shape, axis = ("[XBLOCK]", "") if self._unit == "[1]" else ("[XBLOCK, 1]", "[:, None]")
+        scope = Tile(top, rows, shape=shape, mask="x_inside")
+        program = self._widened_for(_count(rows), program)
         scope.lines.append(f"x = {program} * XBLOCK + tl.arange(0, XBLOCK){axis}")
         scope.lines.append(f"x_inside = x < {self._size(_count(rows))}")
         self._bind(scope, "x")
         return scope
 
-    def _open_columns(self, outer: _Scope, over: Sequence[Expr]) -> _Scope:
+    def _open_columns(self, outer: Tile, over: Sequence[Expr]) -> Tile:
         r, count = f"r{next(self._numbers)}", _count(over)
         self._widths.append(count)
         head = f"for {r}_start in range(0, {self._size(count)}, RBLOCK)"
-        scope = _Scope(outer, over, head, shape="[XBLOCK, RBLOCK]", mask=f"{r}_inside")
+        scope = Tile(outer, over, head, shape="[XBLOCK, RBLOCK]", mask=f"{r}_inside")
         scope.lines.append(f"{r} = {r}_start + tl.arange(0, RBLOCK)[None, :]")
         scope.lines.append(f"{r}_inside = {r} < {self._size(count)}")
         self._bind(scope, r)
         return scope
 
-    def _open_serial(self, outer: _Scope, over: Sequence[Expr]) -> _Scope:
+    def _open_serial(self, outer: Tile, over: Sequence[Expr]) -> Tile:
         k = f"k{next(self._numbers)}"
-        scope = _Scope(
+        scope = Tile(
             outer, over, f"for {k} in range({self._size(_count(over))})", shape=outer.shape
         )
         scope.lines.append(f"{k}_at = tl.zeros({self._unit}, tl.int32) + {k}")
@@ -203,26 +209,26 @@ class _Writer:
         return scope
 
     @staticmethod
-    def _masks(scope: _Scope | None, part: Expr | None = None) -> str:
+    def _masks(scope: Tile | None, part: Expr | None = None) -> str:
         """The argument that keeps an access to `part` inside its loops, or any inside all."""
         masks = []
-        while isinstance(scope, _Scope):
+        while isinstance(scope, Tile):
             if scope.mask and (part is None or not part.free.isdisjoint(scope.variables)):
                 masks.append(scope.mask)
             scope = scope.parent  # type: ignore[assignment]
         return f", mask={' & '.join(masks)}" if masks else ""
 
-    def _store(self, loop: Loop, scope: _Scope) -> None:
+    def _store(self, loop: Loop, scope: Tile) -> None:
         offset, value = self._value(loop.target.args[0], scope), self._value(loop.value, scope)
-        at = f"{self._pointers[loop.target.value]} + tl.broadcast_to({offset}, {scope.shape})"
+        at = f"{self._pointer(loop.target.value)} + tl.broadcast_to({offset}, {scope.shape})"
         assert loop.combine in (None, "add")
         store = "tl.atomic_add" if loop.combine else "tl.store"
         scope.lines.append(f"{store}({at}, {value}{self._masks(scope)})")
 
-    def _value(self, part: Expr, scope: _Scope) -> str:
+    def _value(self, part: Expr, scope: Tile) -> str:
         return scope.name_of(part, lambda p, _: () if p.op == "reduce" else p.args, self._define)
 
-    def _define(self, part: Expr, home: _Scope) -> str:
+    def _define(self, part: Expr, home: Tile) -> str:
         name = f"v{next(self._numbers)}"
         if part.op == "reduce":
             self._reduce(part, home, name)
@@ -233,13 +239,13 @@ class _Writer:
             home.lines.append(f"{name} = {text}")
         return name
 
-    def _text(self, part: Expr, home: _Scope, args: list[str]) -> str:
+    def _text(self, part: Expr, home: Tile, args: list[str]) -> str:
         if part.op == "const":
             return self._constant(part.value, self._unit, part.dtype)
         if part.op == "load":
             mask = self._masks(home, part)
             return (
-                f"tl.load({self._pointers[part.value]} + {args[0]}{mask}{', other=0' * bool(mask)})"
+                f"tl.load({self._pointer(part.value)} + {args[0]}{mask}{', other=0' * bool(mask)})"
             )
         if part.op == "linear":
             factors, constant = part.value
@@ -269,7 +275,7 @@ class _Writer:
     def _identity(self, part: Expr, shape: str, dtype: torch.dtype) -> str:
         return self._constant(expr.identity(part.value, part.dtype).value, shape, dtype)
 
-    def _reduce(self, part: Expr, home: _Scope, name: str) -> None:
+    def _reduce(self, part: Expr, home: Tile, name: str) -> None:
         (body, *over), op = part.args, part.value
         dtype = torch.int32 if part.dtype == torch.bool else part.dtype
         is_serial = _is_short(part) or (home.parent is not None and home is not self._rows)
@@ -281,13 +287,13 @@ class _Writer:
             f"{name} = " + (f"tl.where({scope.mask}, {joined}, {name})" if scope.mask else joined)
         )
         home.lines.append(f"{name} = {self._identity(part, shape, dtype)}")
-        scope.close_to(home, _block)
+        scope.close_to(home, block)
         result = name if is_serial else f"fn.fold_{op}({name})"
         result += " != 0" * (dtype != part.dtype)
         if result != name:
             home.lines.append(f"{name} = {result}")
 
-    def _scan(self, part: Expr, home: _Scope, name: str) -> None:
+    def _scan(self, part: Expr, home: Tile, name: str) -> None:
         carried, sign = self._scans[part], _SIGNS[part.value]
         term, nothing = (
             self._value(part.args[0], home),

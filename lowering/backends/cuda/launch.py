@@ -1,31 +1,57 @@
-"""Compiling a generated kernel, choosing its block sizes, and launching it."""
+"""Compiling a generated kernel and launching it, and the block sizes that are worth trying."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import linecache
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import triton
 import triton.language as tl
-import triton.testing
 from torch import Tensor
 
 from lowering.backends.cuda import functions
 from lowering.backends.cuda.kernels import KernelSource
 from lowering.backends.cuda.machine import IS_INTERPRETED
+from lowering.backends.cuda.program import Memory
+from lowering.loops.arrays import Buffer
+from lowering.runtime.forking import Lock
 
 OPTIONS = {"enable_fp_fusion": False}  # arithmetic rounds as eager's does, one op at a time
 _TILE = 2048  # elements that one program holds at a time
 _INTERPRETED_TILE = 1 << 17  # the interpreter's cost is per program
+_triton = Lock()  # it loads a kernel without one, and its interpreter patches its globals
 
 
 class Blocks(NamedTuple):
     rows: int
     columns: int
     warps: int = 4
+    depth: int = 1  # of a product's step
+    stages: int = 3  # of loads that are under way
+
+
+# Estimates, and not measured. Few rows need narrow tiles, or there would be too few programs.
+_PRODUCTS = (
+    Blocks(16, 32, 4, 256, 3),
+    Blocks(16, 64, 4, 128, 4),
+    Blocks(32, 32, 4, 128, 4),
+    Blocks(64, 64, 4, 64, 4),
+    Blocks(128, 128, 8, 64, 3),
+    Blocks(128, 256, 8, 64, 3),
+)
+
+
+def product_candidates(rows: int, *, interpreted: bool = False) -> tuple[Blocks, ...]:
+    most = max(triton.next_power_of_2(rows), 16)
+    if interpreted:
+        return (Blocks(min(most, 128), 256, depth=128),)
+    return tuple(each for each in _PRODUCTS if min(most // 8, 128) <= each.rows <= most)
 
 
 def candidates(rows: int, columns: int | None, *, interpreted: bool = False) -> tuple[Blocks, ...]:
@@ -46,36 +72,58 @@ def candidates(rows: int, columns: int | None, *, interpreted: bool = False) -> 
     return tuple(dict.fromkeys(fitted))[: 1 if interpreted else None]
 
 
-def function_of(text: str) -> Any:
+@functools.lru_cache(maxsize=1024)
+def function_of(text: str, unspecialized: tuple[str, ...] = ()) -> Any:
     """Triton reads a kernel's source with `inspect`, which finds it in `linecache`."""
     name = f"<acc kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = (len(text), None, f"{text}\n".splitlines(keepends=True), name)
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, "fn": functions}
     exec(compile(text, name, "exec"), scope)
-    return triton.jit(scope["kernel"], do_not_specialize=["magnitude"])
+    return triton.jit(scope["kernel"], do_not_specialize=unspecialized)
 
 
-@functools.lru_cache(maxsize=1024)
-def _tuned(text: str, choices: tuple[Blocks, ...]) -> Any:
-    """Triton times the choices on the first launch at each magnitude, and caches the best."""
-    configs = [
-        triton.Config({"XBLOCK": blocks.rows, "RBLOCK": blocks.columns}, num_warps=blocks.warps)
-        for blocks in choices
-    ]
-    briefly = functools.partial(triton.testing.do_bench, warmup=1, rep=5)
-    tune = triton.autotune(configs, key=["magnitude"], do_bench=briefly, cache_results=True)
-    return tune(function_of(text))
+def _interpreted_range(*bounds: Any) -> range:
+    """Triton 3.6's interpreter takes `int` of a 1-element array, which NumPy 2.4 refuses."""
+    return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else x for x in bounds))
 
 
-class Launcher:
-    def __init__(self, source: KernelSource, typical: Callable[[Any], int]) -> None:
-        columns = None if source.columns is None else typical(source.columns)
-        choices = candidates(typical(source.rows), columns, interpreted=IS_INTERPRETED)
-        self._kernel = _tuned(source.text, choices[:1] if source.accumulates else choices)
+def launch(
+    function: Any, programs: int, arguments: Sequence[Any], warps: int = 4, stages: int = 3
+) -> None:
+    if not programs:
+        return
+    quiet: Any = contextlib.nullcontext()
+    if IS_INTERPRETED:
+        function.fn.__globals__["range"] = _interpreted_range
+        quiet = np.errstate(all="ignore")
+    with _triton.held(), quiet:
+        function[(programs,)](*arguments, num_warps=warps, num_stages=stages, **OPTIONS)
 
-    def __call__(self, tensors: Sequence[Tensor], sizes: Sequence[int], rows: int) -> None:
-        def grid(blocks: dict[str, int]) -> tuple[int]:
-            return (-(-rows // blocks["XBLOCK"]),)
 
-        if rows:
-            self._kernel[grid](*tensors, *sizes, rows.bit_length() // 2, **OPTIONS)
+@dataclass(frozen=True)
+class Generated:
+    source: KernelSource
+    blocks: Blocks
+    nodes: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return "triton product" if self.source.is_product else "triton"
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return self.source.buffers
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        return function_of(self.source.text)
+
+    def bound_to(self, memory: Memory) -> Callable[[], None]:
+        source, blocks = self.source, self.blocks
+        programs = triton.cdiv(memory.size(source.rows), blocks.rows)
+        if source.is_product:
+            programs *= triton.cdiv(source.columns, blocks.columns)
+        tensors: list[Tensor] = list(map(memory.flat, source.buffers))
+        numbers = (*map(memory.size, source.sizes), blocks.rows, blocks.columns, blocks.depth)
+        arguments = (*tensors, *numbers)
+        return lambda: launch(self._function, programs, arguments, blocks.warps, blocks.stages)

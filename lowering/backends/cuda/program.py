@@ -2,56 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lowering import KernelTime
-from lowering.backends.cuda.kernels import KernelSource
-from lowering.backends.cuda.machine import IS_INTERPRETED
+from lowering.backends.cuda import machine
 from lowering.loops.arrays import Buffer, Strided
 from lowering.loops.loop_builder import Port
-from lowering.loops.schedule import Launch
+from lowering.loops.schedule import Launch, buffers_of
 from passes.shapes import sizes
 from passes.shapes.sizes import Size
 
-_interpreter = threading.Lock()  # it patches Triton's globals while it runs
+Numbered = Sequence[Tensor] | Mapping[int, Tensor]
 
 
 @dataclass(frozen=True)
 class Library:
-    """A torch function of the operands, by name. Its result must have the call's shape."""
+    """A function of the operands, by name. Its result must have the call's shape."""
 
     name: str
     function: Callable[..., Tensor]
-
-
-@dataclass(frozen=True)
-class Generated:
-    source: KernelSource
-    launch: Callable[[Sequence[Tensor], Sequence[int], int], None]
-    nodes: tuple[str, ...]
-
-
-Step = Generated | Launch
 
 
 class Memory:
     """The buffers of one run. Each is a flat tensor, allocated when it is first used."""
 
     def __init__(
-        self, given: Mapping[str, Sequence[Tensor]], known: Mapping[Any, int], device: torch.device
+        self, given: Mapping[str, Numbered], known: Mapping[Any, int], device: torch.device
     ) -> None:
-        self._given, self._device = given, device
-        self.size: Callable[[Size], int] = functools.partial(sizes.evaluate, values=known)
+        self._given, self.device = given, device
+        # A decoder has new sizes on each call, and its layers ask for the same ones.
+        self.size: Callable[[Size], int] = functools.cache(lambda n: sizes.evaluate(n, known))
         self.temporaries: dict[Buffer, Tensor] = {}
 
     def flat(self, buffer: Buffer) -> Tensor:
@@ -59,7 +46,7 @@ class Memory:
             return self._given[buffer.role][buffer.number]
         if buffer not in self.temporaries:
             count = self.size(buffer.count)
-            self.temporaries[buffer] = torch.empty(count, dtype=buffer.dtype, device=self._device)
+            self.temporaries[buffer] = torch.empty(count, dtype=buffer.dtype, device=self.device)
         return self.temporaries[buffer]
 
     def view(self, memory: Strided) -> Tensor:
@@ -71,59 +58,111 @@ class Memory:
         return flat.as_strided(shape, strides, flat.storage_offset() + self.size(memory.offset))
 
 
+class Kernel(Protocol):
+    """One launch."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def nodes(self) -> tuple[str, ...]: ...
+
+    @property
+    def buffers(self) -> Sequence[Buffer]: ...
+
+    def bound_to(self, memory: Memory) -> Callable[[], None]: ...
+
+
+Way = tuple[Kernel, ...]
+
+
+class Stage(Protocol):
+    """A part of a program that may be computed in several ways."""
+
+    @property
+    def buffers(self) -> Sequence[Buffer]: ...
+
+    def way_for(self, memory: Memory) -> Way: ...
+
+
 @dataclass(frozen=True)
+class Called:
+    call: Launch
+
+    @property
+    def name(self) -> str:
+        return str(self.call.kernel.name)
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.call.nodes
+
+    @property
+    def buffers(self) -> Sequence[Buffer]:
+        return tuple(buffers_of(self.call))
+
+    def way_for(self, memory: Memory) -> Way:
+        return (self,)
+
+    def bound_to(self, memory: Memory) -> Callable[[], None]:
+        call = self.call
+        operands = {name: memory.view(operand) for name, operand in call.operands.items()}
+
+        def run() -> None:
+            result = call.kernel.function(**operands)
+            memory.temporaries[call.results[0].buffer] = result.contiguous().view(-1)
+
+        return run
+
+
 class Steps:
-    steps: Sequence[Step]
-    last_uses: Sequence[Sequence[Buffer]]  # for each step, the temporaries that it frees
-    weights: Sequence[Tensor]
-    outputs: Sequence[Port]
-    checks: int
-    device: torch.device
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        outputs: Mapping[int, Port],
+        checks: int,
+        device: torch.device,
+    ) -> None:
+        """`outputs` are those with memory of their own, by number."""
+        self.stages, self.device = stages, device
+        self._outputs, self._checks = outputs, checks
+        last = {buffer: at for at, stage in enumerate(stages) for buffer in stage.buffers}
+        self._last_uses: list[list[Buffer]] = [[] for _ in stages]
+        for buffer, at in last.items():
+            self._last_uses[at].append(buffer)
 
     def __call__(
         self,
         inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
         known: Mapping[Any, int],
         times: list[KernelTime] | None = None,
     ) -> list[Tensor]:
         """The outputs, then a flag for each check. Each input is dense, in its port's order."""
-        results = [
-            torch.empty_permuted(
+        results = {
+            at: torch.empty_permuted(
                 [sizes.evaluate(size, known) for size in port.shape],
                 port.order,
                 dtype=port.dtype,
                 device=self.device,
             )
-            for port in self.outputs
-        ]
-        status = torch.empty(self.checks, dtype=torch.bool, device=self.device)
-        given = {"input": inputs, "weight": self.weights, "output": results, "status": [status]}
-        memory = Memory(given, known, self.device)
-        for step, finished in zip(self.steps, self.last_uses, strict=True):
-            start = 0 if times is None else self._now()
-            _run(step, memory)
-            if times is not None:
-                name = "triton" if isinstance(step, Generated) else step.kernel.name
-                times.append(KernelTime(name, step.nodes, self._now() - start))
+            for at, port in self._outputs.items()
+        }
+        status = torch.empty(self._checks, dtype=torch.bool, device=self.device)
+        given: dict[str, Numbered] = {"input": inputs, "weight": weights, "output": results}
+        memory = Memory(given | {"status": [status]}, known, self.device)
+        for stage, finished in zip(self.stages, self._last_uses, strict=True):
+            for kernel in stage.way_for(memory):
+                start = 0 if times is None else _now()
+                kernel.bound_to(memory)()
+                if times is not None:
+                    times.append(KernelTime(kernel.name, kernel.nodes, _now() - start))
             for buffer in finished:
-                del memory.temporaries[buffer]
-        return [*results, status]
-
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
+                memory.temporaries.pop(buffer, None)
+        return [*results.values(), status]
 
 
-def _run(step: Step, memory: Memory) -> None:
-    if isinstance(step, Launch):
-        result = step.kernel.function(**{name: memory.view(m) for name, m in step.operands.items()})
-        memory.temporaries[step.results[0].buffer] = result.contiguous().view(-1)
-        return
-    source = step.source
-    with contextlib.ExitStack() as stack:
-        if IS_INTERPRETED:
-            stack.enter_context(_interpreter)
-            stack.enter_context(np.errstate(all="ignore"))
-        tensors = list(map(memory.flat, source.buffers))
-        step.launch(tensors, list(map(memory.size, source.sizes)), memory.size(source.rows))
+def _now() -> float:
+    if machine.gpu:
+        machine.gpu.current_stream().synchronize()
+    return time.perf_counter()

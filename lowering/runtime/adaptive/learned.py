@@ -19,6 +19,7 @@ from acc.ir.source import Source
 from acc.torch_private import ambient
 from acc.traced import TracedModule
 from lowering.kit import door
+from lowering.kit.late_errors import LateError
 from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Program, Variant, WeightError
 from lowering.runtime.verify import may_draw
@@ -97,6 +98,8 @@ class Learned:
         except Exception as error:
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
+            if isinstance(error, LateError):
+                raise
             if isinstance(error, GuardError):
                 return Miss.of(self.value_guards.get(str(error.at), Cause.CALL), error)
             return Miss.of(Cause.EAGER, error)

@@ -145,6 +145,8 @@ class ModuleSite(Site):
             return Miss(Cause.EAGER, "it has lazy layers with no weights yet")
         if any(isinstance(leaf, fx.Proxy) for leaf in structure.leaves((call.args, call.kwargs))):
             return Miss(Cause.EAGER, "torch.fx is tracing it")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return Miss(Cause.EAGER, "a CUDA graph is being captured")
         for tensor in _tensors_of(call):
             if what := "a meta tensor" if tensor.is_meta else door.obstacle(tensor):
                 return Miss(Cause.EAGER, f"an argument is {what}")

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from acc.errors import GuardError, RunError
 from acc.torch_private.addresses import address_of
 from lowering import lower
+from tests.support.row_writes import read_then_write, shift, write_rows, write_then_check
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -115,27 +116,6 @@ def test_a_cache_outlives_a_failed_call_inference_mode_and_a_file(step):
     assert not caches[0].is_inference()
     torch.save(caches, file := io.BytesIO())
     step(4, torch.load(io.BytesIO(file.getvalue()))), step(5, caches)
-
-
-def write_rows(table, at, rows):
-    table.index_copy_(0, at, rows.relu())
-    return table[:3].sum(0)
-
-
-def read_then_write(table, at, rows):
-    old = table[at]
-    table[at] = rows
-    return old + table[:2]
-
-
-def shift(table, at, rows):
-    table[1:4] = table[:3].clone()
-    return table[at] + rows
-
-
-def write_then_check(table, at, rows):
-    table[:2] = rows
-    return table[table[0, :2].abs().long() + at]
 
 
 @pytest.mark.parametrize("model", [write_rows, read_then_write, shift, write_then_check])

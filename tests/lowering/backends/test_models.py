@@ -3,7 +3,6 @@
 import functools
 
 import pytest
-import torch
 
 from lowering import assert_agrees, lower
 from tests.support import hazard_harness, networks, random_graphs, zoo
@@ -22,6 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore", "error::lowering.kit.fallback.
 @pytest.mark.parametrize("case", PARAMETERS)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_hazard(backend, case, device_for):
+    if device_for(backend).type == "cuda" and case.name == "token_out_of_range":
+        pytest.skip("eager's own failure would leave the GPU unusable")
     with device_for(backend):
         (result,) = hazard_harness.run([case], functools.partial(lower, backend=backend))
     assert result.verdict == "ok", result.detail
@@ -29,11 +30,9 @@ def test_hazard(backend, case, device_for):
 
 @pytest.mark.parametrize("first", range(0, 60, 20))
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_random_graphs(backend, first):
-    if backend == "cuda" and torch.cuda.is_available():
-        pytest.skip("they are drawn on the cpu")
+def test_random_graphs(backend, first, device_for):
     for seed in range(first, first + 20):
-        random_graphs.check(seed, backend)
+        random_graphs.check(seed, backend, device_for(backend))
 
 
 @pytest.mark.parametrize("first", range(0, 80, 10))

@@ -193,7 +193,7 @@ def literal_tensor_written_in_place():
     def forward(self, x):
         total, legacy = torch.tensor([1.0, 2.0]), torch.Tensor([3.0, 4.0])
         total += x
-        legacy *= x
+        legacy *= x.cpu()
         return total, legacy
 
     return module_of(forward), randn_calls((2,), n=3)

@@ -189,7 +189,8 @@ def tensor_rebuilt_from_its_elements():
 
     def forward(self, x):
         pair = torch.tensor([x.min(), x.max()])
-        sizes = torch.tensor(x.shape) + torch.Tensor([len(x)]) + torch.LongTensor(list(x.shape))
+        legacy = torch.Tensor([len(x)]) + torch.LongTensor(list(x.shape))
+        sizes = torch.tensor(x.shape) + legacy.to(x.device)
         return pair, sizes, x.new_tensor([x[0].item()]), x.new(len(x)).fill_(1)
 
     return module_of(forward), sized_calls((3,), (3,), (4,))
@@ -296,7 +297,7 @@ def numpy_scalars_and_arrays_as_operands():
     """NumPy's numbers promote as Python's do, and its arrays as tensors do."""
 
     def forward(self, x, counts):
-        table = torch.from_numpy(np.arange(4) / 2)
+        table = torch.from_numpy(np.arange(4) / 2).to(x.device)
         return np.float32(2) * x, counts * np.float64(0.5), x + table, x[np.array([2, 0])]
 
     return module_of(forward), [(torch.randn(4), torch.randint(9, (4,))) for _ in range(2)]

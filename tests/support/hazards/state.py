@@ -340,7 +340,8 @@ def generator_kept_by_the_model():
     def forward(self, x):
         return x + torch.randn(x.shape, generator=self.generator)
 
-    return module_of(forward, generator=torch.Generator().manual_seed(5)), randn_calls((4,), n=3)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(5)
+    return module_of(forward, generator=generator), randn_calls((4,), n=3)
 
 
 @case("random")
@@ -348,7 +349,7 @@ def seeded_inside_forward():
     """A seed set by the model gives the same noise on each call."""
 
     def forward(self, x):
-        local = torch.Generator().manual_seed(3)
+        local = torch.Generator(x.device).manual_seed(3)
         torch.manual_seed(7)
         return x + torch.rand(4) + torch.rand(4, generator=local)
 
