@@ -39,7 +39,7 @@ def bf16(values: Tensor, dims: Dims) -> Quantized:
     return _unscaled(values.bfloat16().to(values.dtype), dims)
 
 
-def _scale(step: Tensor) -> Tensor:
+def finite_scale(step: Tensor) -> Tensor:
     return step.clamp_min(_LEAST_SCALE).where(step.isfinite(), torch.nan)
 
 
@@ -47,14 +47,14 @@ def int8_activations(values: Tensor, dims: Dims) -> Quantized:
     """255 levels from the least value to the largest, of which one is 0."""
     low = values.amin(dims, keepdim=True).clamp_max(0)
     high = values.amax(dims, keepdim=True).clamp_min(0)
-    scale = _scale(high / (2 * _MOST) - low / (2 * _MOST))
+    scale = finite_scale(high / (2 * _MOST) - low / (2 * _MOST))
     factor = scale.reciprocal()
     codes = (values * factor).round().minimum((low * factor).round() + 2 * _MOST)
     return Quantized(codes.nan_to_num(0), scale)
 
 
 def int8_weights(values: Tensor, dims: Dims) -> Quantized:
-    scale = _scale(values.abs().amax(dims, keepdim=True) / _MOST)
+    scale = finite_scale(values.abs().amax(dims, keepdim=True) / _MOST)
     return Quantized((values / scale).round_().nan_to_num_(0), scale)
 
 
@@ -69,7 +69,7 @@ class Nibbles(NamedTuple):
     @classmethod
     def of(cls, matrix: Tensor) -> Nibbles:
         """Zeros fill the last group."""
-        scale = _scale(matrix.abs().amax(1, keepdim=True) / _MOST)
+        scale = finite_scale(matrix.abs().amax(1, keepdim=True) / _MOST)
         padded = F.pad((matrix / scale).nan_to_num_(0), (0, -matrix.shape[1] % GROUP))
         groups = padded.unflatten(1, (-1, GROUP))
         low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
@@ -104,8 +104,12 @@ ROUNDINGS = {
 _IS_OFF = ContextVar("rounding is off", default=False)
 
 
+def is_off() -> bool:
+    return _IS_OFF.get()
+
+
 def rounding_of(format: str) -> Rounding:
-    return Rounding(_unscaled, _unscaled) if _IS_OFF.get() else ROUNDINGS[format]
+    return Rounding(_unscaled, _unscaled) if is_off() else ROUNDINGS[format]
 
 
 @contextlib.contextmanager

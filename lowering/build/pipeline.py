@@ -31,7 +31,7 @@ from passes.optimize import widening
 from passes.optimize.calibration import calibrate_layers, tuning_of
 from passes.optimize.cleanup import merge_common_subexpressions
 from passes.optimize.filters import count_filters
-from passes.optimize.narrowing import narrow_layers
+from passes.optimize.narrowing import Choice, narrow_layers
 from passes.shapes.expectation import expect_sizes
 
 progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting
@@ -99,7 +99,7 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
     return manager
 
 
-def _format_for(backend: Backend, settings: Settings, layer: fx.Node) -> str:
+def _format_for(backend: Backend, settings: Settings, layer: fx.Node) -> Choice:
     assert backend.format_for and settings.precision
     refusal = partition.refusals(backend, settings.leave_to_pytorch)(layer)
     require(refusal is None, str(refusal))

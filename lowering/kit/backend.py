@@ -157,7 +157,8 @@ class Backend:
         requires: Checks that every node must pass.
         precisions: The values of `lower(precision=)` that it offers.
         format_for: Given a linear layer or a convolution and the precision, the format in which
-            it becomes `narrow_linear` or `narrow_conv2d`. It may decline, with `require`.
+            it becomes a `narrow_` op, or a dict with that op's `format` and `tile`. It may
+            decline, with `require`.
         passes: Run after the standard ones.
         check_available: Raises `BuildError` if this machine lacks something that it needs. If
             it returns a string, `acc info` shows that.
@@ -172,7 +173,7 @@ class Backend:
     precisions: Sequence[str] = ()
     passes: list[Pass] = field(default_factory=list)
     check_available: Callable[[], object] = lambda: None
-    format_for: Callable[[fx.Node, str], str] | None = None
+    format_for: Callable[[fx.Node, str], str | dict[str, Any]] | None = None
     widens_halves: bool = False
     converters: dict[Callable[..., Any], Converter] = field(default_factory=dict, init=False)
     decompositions: dict[Callable[..., Any], Rule] = field(default_factory=dict, init=False)

@@ -14,15 +14,17 @@ from passes.core.manager import Pass
 from passes.core.rewrite import require, rewrite_pass, rule
 from passes.shapes.inference import shape_of
 
-NARROW_OPS = (ops.narrow_linear, ops.narrow_conv2d)
+NARROW_OPS = (ops.narrow_linear, ops.narrow_conv1d, ops.narrow_conv2d)
 _NARROWED = {
     **dict.fromkeys((ops.linear, ops.fused_linear), ops.narrow_linear),
+    ops.conv1d: ops.narrow_conv1d,
     **dict.fromkeys((ops.conv2d, ops.fused_conv2d), ops.narrow_conv2d),
 }
+Choice = str | dict[str, Any]  # a format, or all the arguments that the narrow op adds
 
 
 def narrow_layers(
-    choose: Callable[[fx.Node], str], only: Callable[[fx.Node], bool] = lambda layer: True
+    choose: Callable[[fx.Node], Choice], only: Callable[[fx.Node], bool] = lambda layer: True
 ) -> Pass:
     """`choose` gives a layer's format, or declines with `require`, and the layer stays as it is."""
 
@@ -37,7 +39,9 @@ def narrow_layers(
         require(0 not in shape_of(weight), "its weight is empty")
         require(is_plain, "its weight is no dense matrix")
         require(bias is None or shape_of(bias) == shape_of(weight)[:1], "its bias broadcasts")
-        return _NARROWED[root.target](**layer, format=choose(root))
+        chosen = choose(root)
+        options = {"format": chosen} if isinstance(chosen, str) else chosen
+        return _NARROWED[root.target](**layer, **options)
 
     return rewrite_pass("narrow_layers", [narrow], after=["fuse_epilogues"])
 

@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from acc.acc_ops import grouped_mm, narrow_conv2d, narrow_linear, nms_mask, rfft_pairs
+from acc.acc_ops import (
+    grouped_mm,
+    narrow_conv1d,
+    narrow_conv2d,
+    narrow_linear,
+    nms_mask,
+    rfft_pairs,
+)
 
 
 def image(*shape):
@@ -142,13 +149,14 @@ def loops():
     yield (lambda x, i: x[i] * (i[:, None] // 3)), torch.randn(9, 21), torch.randint(-9, 9, (14,))
 
 
-def narrow(format, x, *shape, stride=(1, 1), padding=(0, 0), dilation=(1, 1), **epilogue):
+def narrow(format, x, *shape, **given):
     """A layer with a weight of this shape. Unless it is given, there is a bias."""
     options = {"weight": torch.randn(shape), "bias": torch.randn(shape[0]), "format": format}
-    if len(shape) == 4:
-        options |= {"stride": stride, "padding": padding, "dilation": dilation, "groups": 1}
-    op = narrow_linear if len(shape) == 2 else narrow_conv2d
-    return (lambda x: op(input=x, **options | epilogue)), x
+    if axes := len(shape) - 2:
+        ones = (1,) * axes
+        options |= {"stride": ones, "padding": (0,) * axes, "dilation": ones, "groups": 1}
+    op = (narrow_linear, narrow_conv1d, narrow_conv2d)[axes]
+    return (lambda x: op(input=x, **options | given)), x
 
 
 def extreme_rows(features):
@@ -178,14 +186,6 @@ def narrow_layers():
         weight = torch.randn(21, 515)
         weight[0], weight[1], weight[2], weight[3, 5] = 1, -1, 0, math.nan
         yield narrow(format, extreme_rows(515), 21, 515, weight=weight, bias=None)
-    for format in ("bf16", "int8"):
-        window = {"stride": (1, 2), "padding": (2, 1), "dilation": (2, 3)}
-        yield narrow(format, image(2, 17, 9, 11), 70, 17, 3, 2, **window, activation=gelu)
-        yield narrow(format, image(2, 20, 13, 12).relu(), 9, 20, 3, 3, padding=(1, 1))
-        yield narrow(format, torch.randn(5, 7, 6), 19, 5, 1, 1, stride=(2, 3))
-        images = image(4, 6, 3, 5)
-        images[1, 2, 0, 1], images[2, 5, 2, 4] = math.nan, -math.inf
-        yield narrow(format, images, 7, 6, 1, 1, padding=(0, 2), activation=relu)
 
 
 def each_kernel():

@@ -29,8 +29,10 @@ def build(lowered, folder, command, *, apart=True, kernels=KERNELS, only=None):
     (folder / "steps.c").write_text(builder.sources.steps)
     (folder / "loops.c").write_text(builder.sources.loops)
     options = {file: () for file in kernels.glob("*.c") if file.name != "program.c"}
-    if builder.is_narrow:  # its cases have no other layers
-        options = dict.fromkeys([kernels / "team.c", *kernels.glob("narrow/*.c")], ())
+    if builder.folders:  # its cases have no other layers
+        names = ["team.c", *(f"{folder.name}/*.c" for folder in builder.folders)]
+        names += ["winograd.c", "gemm.c"] * ("acc_winograd" in builder.sources.steps)
+        options = {file: () for name in names for file in kernels.glob(name)}
     if only is not None:
         options = dict.fromkeys([kernels / name for name in only], ())
     options[folder / "loops.c"] = toolchain.LOOP_FLAGS

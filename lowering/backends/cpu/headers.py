@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 KERNELS = Path(__file__).with_name("kernels")
-NARROW_KERNELS = KERNELS / "narrow"
+# Folders that are built only for a program with a kernel of such a name.
+_OPTIONAL = {"narrow": r"(bf16|int\d)(_.*)?", "narrow_conv": r"(conv|winograd)_(bf16|int\d+)"}
 _POINTER = "*"
 _PACKING = {_POINTER: "P", "int64_t": "q"}
+
+
+def folders_for(kernels: Collection[str]) -> tuple[Path, ...]:
+    """Those beside `KERNELS` itself whose C files these need."""
+    return tuple(
+        KERNELS / folder
+        for folder, names in _OPTIONAL.items()
+        if any(re.fullmatch(names, kernel) for kernel in kernels)
+    )
 
 
 @dataclass(frozen=True)

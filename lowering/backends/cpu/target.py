@@ -87,7 +87,11 @@ class Vectors:
     @classmethod
     def of(cls, macros: Mapping[str, str]) -> Vectors:
         """From the macros that a compiler has after it reads target.h."""
-        speedups = {name: float(macros[f"{name.upper()}_SPEEDUP"]) for name in ("bf16", "int8")}
+        speedups = {
+            name.removesuffix("_SPEEDUP").lower(): float(value)
+            for name, value in macros.items()
+            if name.endswith("_SPEEDUP")
+        }
         return cls(int(macros["LANES"]), int(macros["TILE_VECTORS"]), speedups)
 
     def panel_for(self, channels: int) -> int:

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ from pathlib import Path
 from acc.errors import BuildError
 from lowering.backends.cpu import disk_cache, target
 from lowering.backends.cpu.disk_cache import cached, digest
-from lowering.backends.cpu.headers import KERNELS, NARROW_KERNELS
+from lowering.backends.cpu.headers import KERNELS
 from lowering.kit.backend import NoCompilerError
 
 # Hidden, because libgomp has an `acc_wait` of its own, for OpenACC.
@@ -66,13 +66,12 @@ class Toolchain:
             raise _no_compiler()
         return (*self.compiler, *FLAGS, *self.isa.flags)
 
-    def kernels(self, *, is_narrow: bool) -> dict[str, bytes]:
-        """Object files by their names. The narrow ones are built only for a program with one."""
-        folder = disk_cache.folder()
-        kernels = kernel_objects(self, folder)
-        return kernels | kernel_objects(self, folder, NARROW_KERNELS) if is_narrow else kernels
+    def kernels(self, folders: Sequence[Path]) -> dict[str, bytes]:
+        """Object files by their names: the usual ones, and those of these folders."""
+        built = (kernel_objects(self, disk_cache.folder(), each) for each in (KERNELS, *folders))
+        return {name: content for objects in built for name, content in objects.items()}
 
-    def library(self, loops: str, steps: str, *, is_narrow: bool = False) -> ctypes.CDLL:
+    def library(self, loops: str, steps: str, folders: Sequence[Path] = ()) -> ctypes.CDLL:
         """Compile generated code, link it with the kernels, and load it."""
         folder = disk_cache.folder()
 
@@ -85,7 +84,7 @@ class Toolchain:
 
             with ThreadPoolExecutor() as pool:
                 parts = ("loops", "steps"), (loops, steps), (LOOP_FLAGS, STEP_FLAGS)
-                generated, kernels = pool.map(compiled, *parts), self.kernels(is_narrow=is_narrow)
+                generated, kernels = pool.map(compiled, *parts), self.kernels(folders)
                 for name, content in kernels.items():
                     out.with_name(name).write_bytes(content)
                 objects = [*generated, *map(out.with_name, kernels)]

@@ -66,7 +66,7 @@ def _with_bias(env: ShapeEnv, channels: Size, bias: Shaped | None) -> Shape:
     return require_shape(env, "the bias's and weight's channels", shape, (channels,))
 
 
-@rule("conv1d conv2d conv3d quantized_conv2d fused_conv2d narrow_conv2d")
+@rule("conv1d conv2d conv3d quantized_conv2d fused_conv2d narrow_conv1d narrow_conv2d")
 def _convolution(env: ShapeEnv, *, input: Shaped, weight: Shaped, **options: Any) -> Shaped:
     axes = len(window := _layer(env, input, weight, options))
     *batch, channels = input.shape[:-axes]

@@ -7,7 +7,7 @@ import torch
 
 from lowering import lower, profile
 from tests.support import emulation, races, standalone
-from tests.support.odd_layers import OddLayers, image, narrow, narrow_layers
+from tests.support.odd_layers import OddLayers, narrow, narrow_layers
 
 SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
@@ -92,7 +92,5 @@ def test_clang_builds_them_too(monkeypatch):
 def test_the_driver_has_no_data_race(tmp_path, monkeypatch):
     cases = [
         narrow("int4", torch.randn(37, 70), 50, 70),
-        narrow("int8", image(2, 6, 7, 5), 19, 6, 3, 3, padding=(1, 1)),
-        narrow("bf16", image(2, 6, 7, 5), 19, 6, 3, 3),
     ]
     races.check(cases, (2, 5, 64), tmp_path, monkeypatch)

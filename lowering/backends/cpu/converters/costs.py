@@ -1,4 +1,4 @@
-"""Choosing how to compute a layer, from its shape."""
+"""Choosing how to compute a convolution, from its shape."""
 
 from __future__ import annotations
 
@@ -6,35 +6,55 @@ import math
 import os
 from typing import NamedTuple
 
+from acc.ir.winograd import TILES
+
 # Estimates, in multiply-adds at the peak.
-_WEIGHT_READ = 14  # reading one weight from main memory: 8 on one Zen 4 core, 22 on two of Zen 5
+_BYTE_READ = 3.5  # of weights from main memory: 2 on one Zen 4 core, 5.5 on two of Zen 5
 _TRANSFORM = 24  # transforming one channel of one point of a tile, on the way in or out
 
 
-class Direct(NamedTuple):
-    """A format to compute a convolution directly in. Winograd's is always fp32."""
-
-    speedup: float
-    weight_bytes: float
-
-
-_FP32 = Direct(1, 4)
+class Arithmetic(NamedTuple):
+    speedup: float  # of its tile, over fp32's
+    bytes: int  # of a weight
+    unit: int = 1  # a run of channels is padded to a multiple of it
+    rounding: float = 0  # the cost of making one input a code
+    scaling: float = 0  # and of making one sum a float
 
 
-def winograd_tile(
-    images: int, height: int, width: int, channels: int, out_channels: int, direct: Direct = _FP32
-) -> int | None:
-    """The best output tile for a 3x3 convolution with stride 1, or None to compute it directly."""
-    if os.environ.get("ACC_CPU_WINOGRAD") == "0":
-        return None
+FP32 = Arithmetic(1, 4)
 
-    def cost(rows: int, points: int, format: Direct = _FP32) -> float:
+
+class Convolution(NamedTuple):
+    """With one group."""
+
+    images: int
+    height: int  # of the result
+    width: int
+    channels: int
+    out_channels: int
+    kernel: tuple[int, int] = (3, 3)
+    stride: int = 1  # input pixels for each output
+
+    def costs(self, direct: Arithmetic, winograd: Arithmetic | None) -> dict[int, float]:
+        """By the side of Winograd's tile, or 0 for computing it directly."""
+        pixels, (lines, taps) = self.images * self.height * self.width, self.kernel
+        depth = lines * math.ceil(taps * self.channels / direct.unit) * direct.unit
+        inputs = self.channels * min(self.stride, lines * taps)
+        costs = {0: self._product(direct, pixels, depth, inputs)}
+        if winograd and os.environ.get("ACC_CPU_WINOGRAD") != "0":
+            for m in TILES:
+                tiles = self.images * math.ceil(self.height / m) * math.ceil(self.width / m)
+                transforms = _TRANSFORM * tiles * (self.channels + self.out_channels)
+                product = self._product(winograd, tiles, self.channels, self.channels)
+                costs[m] = (m + 2) ** 2 * (product + transforms)
+        return costs
+
+    def _product(self, kind: Arithmetic, rows: int, depth: int, inputs: int) -> float:
         # Weights are prefetched during the arithmetic, which hides most of the smaller of the two.
-        read = _WEIGHT_READ * format.weight_bytes / _FP32.weight_bytes
-        return points * channels * out_channels * math.hypot(rows / format.speedup, read)
+        each_weight = math.hypot(rows / kind.speedup, kind.bytes * _BYTE_READ)
+        each_row = inputs * kind.rounding + self.out_channels * kind.scaling
+        return depth * self.out_channels * each_weight + rows * each_row
 
-    costs: dict[int | None, float] = {None: cost(images * height * width, 9, direct)}
-    for m in (2, 4):
-        tiles, points = images * math.ceil(height / m) * math.ceil(width / m), (m + 2) ** 2
-        costs[m] = cost(tiles, points) + _TRANSFORM * tiles * points * (channels + out_channels)
+
+def cheapest(costs: dict[int, float]) -> int:
     return min(costs, key=costs.__getitem__)

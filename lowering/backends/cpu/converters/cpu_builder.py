@@ -20,6 +20,7 @@ from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.formats import FORMATS
+from lowering.backends.cpu.headers import folders_for
 from lowering.backends.cpu.runtime.caches import Caches
 from lowering.backends.cpu.runtime.executable import Executable
 from lowering.backends.cpu.runtime.in_place import InPlaceProgram
@@ -36,7 +37,6 @@ from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
 from passes.core import analysis, derived
 from passes.optimize import caches, widening
-from passes.optimize.narrowing import NARROW_OPS
 from passes.shapes import sizes
 from passes.shapes.sizes import Shape, Size
 
@@ -78,7 +78,6 @@ class CpuBuilder(LoopBuilder):
         self._tools, self._repeats = tools or toolchain.toolchain(), repeats
         self.vectors = self._tools.vectors
         _require_wide_products(partition)
-        self.is_narrow = any(node.target in NARROW_OPS for node in partition.nodes)
         self._caches = self._give_room_to_caches()
 
     def _give_room_to_caches(self) -> list[Caches]:
@@ -154,7 +153,7 @@ class CpuBuilder(LoopBuilder):
         rows, panel = sizes.product(input.shape[:-1]), self.vectors.panel_for(out_features)
         packed = packing.direct(self, weight, 1, panel, is_transposed=is_transposed)
         fields = {"batch": 1, "groups": 1, "channels": features, "out_channels": out_features}
-        fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": axis(rows, rows), "panel": panel, "tile": None}
+        fields |= {"z": NO_AXIS, "y": NO_AXIS, "x": axis(rows, rows), "panel": panel}
         image = views.reshaped(input, (1, 1, 1, rows, features))
         return self.layer(
             "linear", fields, image, packed, (*input.shape[:-1], out_features), **epilogue
@@ -179,7 +178,8 @@ class CpuBuilder(LoopBuilder):
             "bias": bias,
             "residual": residual and views.as_matrix(residual),
         }
-        job = fields | operands | {"low": clamp[0], "high": clamp[1]}
+        job = dict.fromkeys(("tile", "is_whole", "zero")) | fields | operands
+        job |= {"low": clamp[0], "high": clamp[1]}
         rows = sizes.product(shape[:-1])
         (matrix,) = self.launch(kernel, job, takes_epilogue=True, output=(rows, shape[-1]))
         return views.reshaped(matrix, shape)
@@ -198,8 +198,9 @@ class CpuBuilder(LoopBuilder):
             for kind, text in (("loops", sources.loops), ("steps", sources.steps)):
                 Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
         self.steps, self._weights = schedule.steps, schedule.weights
+        self.folders = folders_for({s.kernel.name for s in self.steps if not isinstance(s, Loop)})
         self._executable = Executable(
-            self._tools.library(sources.loops, sources.steps, is_narrow=self.is_narrow),
+            self._tools.library(sources.loops, sources.steps, self.folders),
             self.partition.symbols,
             self.inputs,
             self.outputs,

@@ -93,7 +93,7 @@ def _convolution(
     places = b.result.shape[-len(kernel) :]
     fields = axes(cells, places, kernel, window["stride"], padding, window["dilation"])
     fields |= {"batch": batch, "groups": groups, "channels": channels}
-    fields |= {"out_channels": out_channels // groups, "panel": None, "tile": None}
+    fields |= {"out_channels": out_channels // groups, "panel": None}
     name, packed = _algorithm(b, weight, fields)
     late_residual = residual if name == "depthwise" else None  # it joins the epilogue
     clamp, rest = (NO_CLAMP, activation) if late_residual else split_activation(activation)
@@ -122,7 +122,8 @@ def _algorithm(b: CpuBuilder, weight: Array, job: dict[str, Any]) -> tuple[str, 
     is_3x3 = is_flat and all((a["kernel"], a["stride"], a["dilation"]) == (3, 1, 1) for a in (y, x))
     if is_3x3 and groups == 1 and channels % lanes == out_channels % lanes == 0:
         images, height, width = map(b.sample, (job["batch"], y["out_size"], x["out_size"]))
-        if tile := costs.winograd_tile(images, height, width, channels, out_channels):
+        shape = costs.Convolution(images, height, width, channels, out_channels)
+        if tile := costs.cheapest(shape.costs(costs.FP32, costs.FP32)):
             job["tile"] = tile
             return "winograd", packing.winograd(b, weight, tile, panel)
     return "conv", packing.direct(b, weight, groups, panel)

@@ -1,8 +1,9 @@
-"""Convolutions in fewer bits: which format each gets, and its converter."""
+"""Convolutions in fewer bits: which format each gets, and its weights as narrow_conv.h has them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from acc import acc_ops as ops
-from acc.ir import rounding
+from acc.ir import filters
+from acc.ir.winograd import Int16Filters
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.converters import costs, layers
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
@@ -23,53 +25,166 @@ from passes.core.builder import env_of
 from passes.core.rewrite import require
 from passes.shapes.inference import shape_of
 
-_LEAST_CHANNELS = 16  # with fewer, narrowing the input takes longer than it saves
-_MOST_DEPTH = 2**16  # of a sum of integers: so many times 254 * 127 fits 32 bits
-_PER_WORD = {"bf16": 2, "int8": 4}
+_CODES = {"bf16": torch.bfloat16, "int16": torch.int16, "int8": torch.int8}
+_HEADER_ROWS = {"bf16": 0, "int16": 1, "int8": 2}
+_MOST_DEPTH = 2**16  # of a sum of integers: so many times 255 * 128 fits 32 bits
+_WHOLE_WORD = 4  # the speedup of an instruction that adds four products of bytes in 32 bits
+_WORTHWHILE = 1.1  # the least estimated gain, since an estimate may be off by that
+_LINE = 16  # words
+_ROUNDING, _SCALING = 8, 2  # as costs.Arithmetic has them
 
 
-def format_for(layer: fx.Node, precision: str) -> str:
+def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     """The batch size has no say, or an image's result would depend on what it was sent with."""
-    out_channels, channels, *kernel = shape_of(analysis.argument(layer, "weight"))
-    name, vectors = "bf16" if precision == "bf16" else "int8", toolchain.toolchain().vectors
-    speedup = vectors.speedups[name]
-    require(name != "bf16" or speedup > 1, "this processor has no instruction for bf16")
+    name, speedups = (
+        "bf16" if precision == "bf16" else "int8",
+        toolchain.toolchain().vectors.speedups,
+    )
+    speedup = speedups["bf16" if name == "bf16" else "uint8"]
+    require(speedup > 1, f"this processor has no instruction for {name}")
     refusal = _fits_the_kernels(layer, name)
     require(refusal is None, str(refusal))
-    require(min(channels, out_channels) >= _LEAST_CHANNELS, "it has few inputs or outputs")
-    window = kernel, layer.kwargs.get("stride"), layer.kwargs.get("dilation")
-    if window == ([3, 3], (1, 1), (1, 1)) and math.gcd(channels, out_channels) % vectors.lanes == 0:
-        env = env_of(layer.graph.owning_module)
-        height, width = (env.sample(size) or 0 for size in shape_of(layer)[-2:])
-        direct = costs.Direct(speedup, 4 / _PER_WORD[name])
-        tile = costs.winograd_tile(1, height, width, channels, out_channels, direct)
-        require(tile is None, "Winograd's algorithm is faster")
-    return name
+
+    out_channels, channels, *kernel = shape_of(analysis.argument(layer, "weight"))
+    env = env_of(layer.graph.owning_module)
+    height, width = _in_2d([env.sample(size) or 1 for size in shape_of(layer)[-len(kernel) :]])
+    stride = math.prod(layer.kwargs["stride"])
+    shape = costs.Convolution(1, height, width, channels, out_channels, _in_2d(kernel), stride)
+    direct = costs.Arithmetic(speedup, _CODES[name].itemsize, _step(name), _ROUNDING, _SCALING)
+    winograd = costs.Arithmetic(speedups["int16"], 2, 1, _ROUNDING, _SCALING)
+    has_tiles = _fits_winograd(layer)
+    narrow = shape.costs(direct, winograd if has_tiles else None)
+    wide = shape.costs(costs.FP32, costs.FP32 if has_tiles else None)
+    why = (
+        "Winograd's algorithm is faster" if costs.cheapest(wide) else "it has few inputs or outputs"
+    )
+    require(min(narrow.values()) * _WORTHWHILE < min(wide.values()), why)
+    return {"format": name} | ({"tile": tile} if (tile := costs.cheapest(narrow)) else {})
+
+
+def _in_2d(along_axes: Sequence[Any]) -> tuple[Any, Any]:
+    y, x = (1, *along_axes)[-2:]
+    return y, x
+
+
+def _step(format: str) -> int:
+    return filters.STEP // _CODES[format].itemsize
+
+
+def _fits_winograd(layer: fx.Node) -> bool:
+    out_channels, channels, *kernel = shape_of(analysis.argument(layer, "weight"))
+    window = kernel, [*layer.kwargs["stride"]], [*layer.kwargs["dilation"]]
+    lanes = toolchain.toolchain().vectors.lanes
+    return window == ([3, 3], [1, 1], [1, 1]) and channels % lanes == out_channels % lanes == 0
 
 
 def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:
     format, shape = format or layer.kwargs["format"], shape_of(analysis.argument(layer, "weight"))
     if layer.kwargs["groups"] != 1:
         return "it has groups"
-    if format not in _PER_WORD:
+    if format not in ("bf16", "int8"):
         return f"{format} is for linear layers"
+    if layer.kwargs.get("tile") and not _fits_winograd(layer):
+        return "Winograd's algorithm does not fit it"
     if format == "int8" and math.prod(shape[1:]) > _MOST_DEPTH:
         return "its sums could overflow"
+    if format == "int8" and layer.kwargs["dilation"][-1] > 1 and shape[1] % filters.STEP:
+        return f"it is dilated, and its inputs are no multiple of {filters.STEP}"
     return None
 
 
-def _packed(weight: Tensor, format: str, panel: int) -> Tensor:
-    codes, scale = rounding.ROUNDINGS[format].weights(weight, (1, 2, 3))
-    taps = codes.to(torch.int8 if format == "int8" else torch.bfloat16).movedim(1, -1)
-    taps = F.pad(taps, (0, -taps.shape[-1] % _PER_WORD[format]))
-    words = taps.reshape(-1).view(torch.int32).view(len(weight), -1)
+def _words(values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return values.to(dtype).contiguous().view(-1).view(torch.int32).view(len(values), -1)
+
+
+def _panels(columns: Tensor, panel: int) -> Tensor:
+    """From [out][row] to [panel][row][column of the panel]."""
+    if missing := -len(columns) % panel:
+        columns = F.pad(columns, (0, 0, 0, missing))
+    return columns.unflatten(0, (-1, panel)).mT
+
+
+def _packed(codes: Tensor, scale: Tensor, format: str, run: int, panel: int) -> Tensor:
+    """`run` is the taps that lie side by side in the input."""
+    taps = codes.to(_CODES[format]).movedim(1, -1)
+    if format == "bf16":
+        taps = F.pad(taps, (0, -taps.shape[-1] % _step(format)))
+    runs = taps.reshape(len(taps), -1, run * taps.shape[-1])
+    depth = _words(F.pad(runs, (0, -runs.shape[2] % _step(format))), runs.dtype)
+    header = [_words(scale)] if format != "bf16" else []
     if format == "int8":
-        header = [scale.flatten().view(torch.int32), codes.flatten(1).sum(1).int()]
-        words = torch.cat([torch.stack(header, 1), words], 1)
-    return F.pad(words, (0, 0, 0, -len(words) % panel)).unflatten(0, (-1, panel)).mT
+        header.append(runs.sum((1, 2), dtype=torch.int32)[:, None])
+    return _panels(torch.cat([*header, depth], 1), panel)
 
 
-@backend.converter(ops.narrow_conv2d, requires=[*layers.IS_A_CONVOLUTION, _fits_the_kernels])
+def _rounded_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
+    parts = filters.encoded(format, weight)
+    return _packed(parts[0], parts[-1], format, run, panel)
+
+
+def _whole_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
+    return _packed(weight, weight.new_ones(len(weight)), format, run, panel)
+
+
+def _winograd_panels(weight: Tensor, format: str, m: int, panel: int) -> Tensor:
+    codes, scale, factors = Int16Filters.of(
+        filters.encoded(format, weight).decoded(weight.shape), m
+    )
+    points = torch.cat([scale.view(torch.int32), codes.to(torch.int16).view(torch.int32)], 2)
+    panels = _panels(points.transpose(0, 1).flatten(1), panel)
+    return torch.cat(
+        [F.pad(factors, (0, -len(factors) % _LINE)).view(torch.int32), panels.flatten()]
+    )
+
+
+def _convolved(
+    b: CpuBuilder,
+    input: Array,
+    weight: Array,
+    format: str,
+    window: dict[str, Any],
+    *,
+    tile: int = 0,
+    zero: int | None = None,
+    **epilogue: Any,
+) -> Array:
+    out_channels, _, *kernel = weight.shape
+    image, panel = layers.batched(input, weight), b.vectors.panel_for(out_channels)
+    if format == "bf16" and (missing := -image.shape[-1] % _step(format)):
+        # A step would otherwise take in the next pixel, and 0 times that may be NaN.
+        margins = [(0, 0)] * (image.rank - 1) + [(0, missing)]
+        image = views.padded(image, margins, 0, tuple(range(image.rank)))
+    batch, *cells, channels = image.shape
+    columns = -(-out_channels // panel) * panel
+    if tile:
+        name, points = "winograd_int16", (tile + 2) ** 2
+        words = channels + -channels % _LINE + columns * points * (1 + channels // 2)
+        packed = b.derived((words,), torch.int32, _winograd_panels, weight, format, tile, panel)
+    else:
+        name, run = f"conv_{format}", kernel[-1] if window["dilation"][-1] == 1 else 1
+        steps = math.prod(kernel) // run * -(-run * channels // _step(format))
+        words = columns * (_HEADER_ROWS[format] + steps * filters.STEP // 4)
+        pack = _rounded_panels if zero is None else _whole_panels
+        packed = b.derived((words,), torch.int32, pack, weight, format, run, panel)
+
+    options = [window[name] for name in ("stride", "padding", "dilation")]
+    places = [
+        b.env.floor_div(size + 2 * padding - dilation * (taps - 1) - 1, stride) + 1
+        for size, taps, stride, padding, dilation in zip(cells, kernel, *options, strict=True)
+    ]
+    fields = layers.axes(cells, places, kernel, *options)
+    fields |= {"batch": batch, "groups": 1, "channels": channels, "out_channels": out_channels}
+    fields |= {"panel": panel, "tile": tile, "is_whole": int(zero is not None), "zero": zero}
+    image = views.reshaped(image, (batch, 1, *_in_2d(cells), channels))
+    result = b.layer(name, fields, image, packed, (batch, *places, out_channels), **epilogue)
+    return views.reshaped(
+        views.moved(result, -1, 1), (*input.shape[: -len(kernel) - 1], out_channels, *places)
+    )
+
+
+@backend.converter(
+    ops.narrow_conv1d, ops.narrow_conv2d, requires=[*layers.IS_A_CONVOLUTION, _fits_the_kernels]
+)
 @labelled
 def _convolution(
     b: CpuBuilder,
@@ -78,23 +193,23 @@ def _convolution(
     weight: Array,
     bias: Array | None,
     format: str,
-    residual: Array | None,
-    activation: Any,
+    tile: int = 0,
+    residual: Array | None = None,
+    activation: Any = None,
     **window: Any,
 ) -> Array:
-    image, places = layers.batched(input, weight), b.result.shape[-2:]
-    options = (window[name] for name in ("stride", "padding", "dilation"))
-    axes = layers.axes(image.shape[1:3], places, weight.shape[2:], *options)
     clamp, rest = layers.split_activation(activation)
-    shape = (image.shape[0], *places, weight.shape[0])
-    added = {"bias": bias, "residual": residual and layers.batched(residual, weight)}
-    batch, *cells, channels = image.shape
-    panel = b.vectors.panel_for(shape[-1])
-    fields = {"batch": batch, "groups": 1, "channels": channels, "out_channels": shape[-1]}
-    fields |= axes | {"panel": panel, "tile": None}
-    image = views.reshaped(image, (batch, 1, *cells, channels))
-    words = math.prod(weight.shape[2:]) * -(-channels // _PER_WORD[format]) + 2 * (format == "int8")
-    count = -(-shape[-1] // panel) * panel * words
-    packed = b.derived((count,), torch.int32, _packed, weight, format, panel)
-    result = b.layer(f"conv_{format}", fields, image, packed, shape, clamp=clamp, **added)
-    return activated(views.reshaped(views.moved(result, -1, 1), b.result.shape), rest)
+    added: dict[str, Any] = {
+        "bias": bias,
+        "residual": residual and layers.batched(residual, weight),
+    }
+    return activated(
+        _convolved(b, input, weight, format, window, tile=tile, clamp=clamp, **added), rest
+    )
+
+
+def whole_sums(b: CpuBuilder, input: Array, weight: Array, zero: int, **window: Any) -> Array:
+    """The exact convolution, with one group, of floats that are whole numbers: inputs from `-zero`
+    to `255 - zero`, and weights from -128 to 127. Like torch's, its sums wrap at 32 bits."""
+    format = "int8" if b.vectors.speedups["uint8"] == _WHOLE_WORD else "int16"
+    return _convolved(b, input, weight, format, window, zero=zero)

@@ -11,22 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from acc.ir.winograd import transformed
 from lowering.loops.arrays import Array
 from lowering.loops.loop_builder import LoopBuilder
-
-# G of F(m, 3): each row evaluates the filter at one point. The points are 0, 1, -1, then 2 and
-# -2 for m = 4, then infinity, and must match the transforms in winograd.c.
-_FILTER_TRANSFORMS = {
-    2: [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-    4: [
-        [1 / 4, 0, 0],
-        [-1 / 6, -1 / 6, -1 / 6],
-        [-1 / 6, 1 / 6, -1 / 6],
-        [1 / 24, 1 / 12, 1 / 6],
-        [1 / 24, -1 / 12, 1 / 6],
-        [0, 0, 1],
-    ],
-}
 
 
 def _count(weight: Array, out_channels: int, groups: int, panel: int) -> int:
@@ -94,9 +81,7 @@ def _interleaved(weight: Tensor, gates: int, lanes: int) -> Tensor:
 
 
 def _transformed(weight: Tensor, m: int, panel: int) -> Tensor:
-    """G g G' for every pair of channels."""
-    transform = torch.tensor(_FILTER_TRANSFORMS[m], dtype=torch.float64, device=weight.device)
-    return torch.kron(transform, transform).float() @ _panels(weight, 1, panel).flatten(2)
+    return transformed(_panels(weight, 1, panel).flatten(2), m)
 
 
 def _by_lane(weight: Tensor, lanes: int) -> Tensor:

@@ -61,18 +61,24 @@ typedef struct {
 // acc_depthwise  weights [vector][j][y][x][lane], where input channel c adds to output c ^ j.
 //                A group has as many outputs as inputs: a power of two, and less than a vector.
 //                It takes no residual
+// acc_conv_bf16, acc_conv_int16, acc_conv_int8
+//                weights as in narrow_conv/narrow_conv.h, for one group and no z. In bf16, a
+//                pixel's channels are whole steps. In int16, the input is whole
+// acc_winograd_int16
+//                as acc_winograd, but a factor for each channel comes first, in whole cache lines
 // acc_bf16, acc_int8, acc_int4
 //                weights as in narrow/narrow.h, for one group and no z
 extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise, acc_bf16, acc_int8,
-    acc_int4, acc_conv_bf16, acc_conv_int8;
+    acc_int4, acc_conv_bf16, acc_conv_int16, acc_conv_int8, acc_winograd_int16;
 typedef struct {
   acc_view input;             // [batch][z][y][x][channel]
   acc_view residual, output;  // [pixel][channel]; they may be the same memory
   acc_view weights, bias;
   int64_t batch, groups, channels, out_channels;  // the channels of one group
   acc_axis z, y, x;
-  int64_t panel;  // output channels in a panel: whole vectors
-  int64_t tile;   // the side of Winograd's output tile: 2 or 4
+  int64_t panel;       // output channels in a panel: whole vectors
+  int64_t tile;        // the side of Winograd's output tile: 2 or 4
+  int is_whole, zero;  // the inputs are whole numbers, from -zero to 255 - zero, and need no scale
   float low, high;
   acc_epilogue epilogue;
 } acc_layer_job;

@@ -46,6 +46,23 @@
 #else
 #define INT8_SPEEDUP 1
 #endif
+// Likewise for convolutions, whose int8 inputs are unsigned. On AVX2, Zen gains more than Intel.
+#if defined(ACC_VNNI)
+#define UINT8_SPEEDUP 4
+#define INT16_SPEEDUP 2
+#elif defined(ACC_NEON) && defined(__ARM_FEATURE_DOTPROD)
+#define UINT8_SPEEDUP 4
+#define INT16_SPEEDUP 0.25
+#elif defined(ACC_AVX2)
+#define UINT8_SPEEDUP 2.3
+#define INT16_SPEEDUP 1.7
+#elif defined(ACC_AVX512) && defined(__AVX512BW__)
+#define UINT8_SPEEDUP 1.6
+#define INT16_SPEEDUP 1
+#else
+#define UINT8_SPEEDUP 0.25
+#define INT16_SPEEDUP 0.25
+#endif
 #if defined(ACC_BF16)
 #define BF16_SPEEDUP 2
 #else

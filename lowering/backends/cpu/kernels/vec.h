@@ -176,6 +176,20 @@ INLINE vec vec_clamp(vec x, vec low, vec high) { return vec_at_most(vec_at_least
 INLINE vec vec_maximum(vec a, vec b) { return vec_where(vec_ne(b, b), b, vec_at_least(a, b)); }
 INLINE vec vec_minimum(vec a, vec b) { return vec_where(vec_ne(b, b), b, vec_at_most(a, b)); }
 
+// To the nearest integer, and a tie to the even one.
+INLINE vec_int vec_nearest(vec v) {
+#if defined(ACC_AVX512)
+  return (vec_int)_mm512_cvtps_epi32(v);
+#elif defined(ACC_AVX2)
+  return (vec_int)_mm256_cvtps_epi32(v);
+#elif defined(ACC_NEON)
+  return vcvtnq_s32_f32(v);
+#else  // for values under 2^22. Unlike `v`, the limited one is no product that an FMA could absorb
+  return __builtin_convertvector(vec_at_most(v, vec_splat(0x1p22f)) + 0x1.8p23f - 0x1.8p23f,
+                                 vec_int);
+#endif
+}
+
 // Lane i of the result is lane i ^ distance.
 INLINE vec vec_swap(vec v, int distance) {
   const vec_int from = LANE_NUMBERS ^ distance;

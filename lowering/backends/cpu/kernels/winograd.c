@@ -1,71 +1,71 @@
-// Winograd's F(m x m, 3 x 3) convolution, for m = 2 or 4: Y = A' [(G g G') . (B' d B)] A.
-//
-// The image is cut into tiles of m x m outputs, each computed from (m + 2)^2 inputs. After the
-// input transform, each of those (m + 2)^2 points is one matrix product over the channels, with a
-// row for each tile. That takes 2.25 or 4 times fewer multiplications than direct convolution.
+// The driver of Winograd's convolution, and its arithmetic in fp32.
 //
 // With many tiles, each thread takes blocks of them through all three stages. With few, the team
-// transforms them together and then splits the panels, so that the weights are read only once.
-#include "gemm.h"
+// transforms them together and then splits the weights, so that each is read only once.
+#include "winograd.h"
 
-#define MAX_SIDE 6
+#include "caches.h"
+
 // Blocks are small while the weights stay in cache. On Zen 5, halving either is within 5%.
+#ifndef MAX_BLOCK_TILES
 #define MAX_BLOCK_TILES 66
+#endif
+#ifndef SMALL_BLOCK_TILES
 #define SMALL_BLOCK_TILES 18
-#define CACHED_WEIGHT_BYTES (640 * 1024)
+#endif
+#define EVEN_ENOUGH 0.88f  // the share of the team's time that whole panels must fill
 
-typedef struct {
-  const acc_layer_job *shape;
-  int m;
-  int64_t across, down, tiles, panels;
-  int shared;                   // the team works on one block together
-  int64_t block;                // the most tiles in a block
-  int64_t in_plane, out_plane;  // floats from one point's matrix to the next
-} plan;
-
-static plan plan_for(const acc_layer_job *s, int threads) {
+static winograd plan_for(const arithmetic *in, const acc_layer_job *s, int threads) {
   const int m = s->tile;
-  plan p = {.shape = s, .m = m, .panels = acc_ceildiv(s->out_channels, s->panel)};
+  winograd p = {s, in, m, (m + 2) * (m + 2), .panels = acc_ceildiv(s->out_channels, s->panel)};
   p.across = acc_ceildiv(s->x.out_size, m);
   p.down = acc_ceildiv(s->y.out_size, m);
   p.tiles = s->batch * p.across * p.down;
-  const int64_t weight_bytes =
-      (m + 2) * (m + 2) * s->channels * p.panels * s->panel * sizeof(float);
-  const int64_t most = weight_bytes <= CACHED_WEIGHT_BYTES ? SMALL_BLOCK_TILES : MAX_BLOCK_TILES;
-  p.shared = p.tiles <= most && p.panels >= threads;
-  p.block = acc_min(most, p.tiles);
+  p.point_bytes = (s->channels * in->bytes + in->is_scaled * sizeof(float)) * s->panel;
+  p.is_cached = acc_stays_in_cache(p.panels * p.points * p.point_bytes);
+
+  p.blocks = acc_ceildiv(p.tiles, p.is_cached ? SMALL_BLOCK_TILES : MAX_BLOCK_TILES);
+  if (2 * p.blocks > threads) {
+    p.split = BY_BLOCKS, p.blocks = acc_round_up(p.blocks, threads);
+  } else {
+    const int64_t items = p.blocks * p.panels;
+    p.split = items >= EVEN_ENOUGH * acc_round_up(items, threads) ? BY_PANELS : BY_POINTS;
+  }
+  p.block = acc_ceildiv(p.tiles, p.blocks ?: 1);
   // The extra line keeps the points of one tile out of each other's cache sets.
-  p.in_plane = acc_round_up(p.block * s->channels, LINE) + LINE;
-  p.out_plane = acc_round_up(p.block * s->panel, LINE) + LINE;
+  p.in_plane = acc_round_up(p.block * s->channels * in->bytes, LINE_BYTES) | LINE_BYTES;
+  p.out_plane = acc_round_up(p.block * s->panel, LINE) | LINE;
   return p;
 }
 
-static int64_t floats_per_thread(const plan *p) {
-  return (p->m + 2) * (p->m + 2) * (p->in_plane + p->out_plane);
+// Scratch memory has so many of each of these, in floats.
+typedef struct {
+  int64_t inputs, products, spare;
+} areas;
+
+static areas sizes_of(const winograd *p) {
+  const int is_scaled = p->in->is_scaled;
+  return (areas){p->points * p->in_plane / sizeof(float) + is_scaled * p->block * SCALES,
+                 p->points * p->out_plane, is_scaled * p->points * spare_plane(p->job)};
 }
 
-static int64_t scratch_for(const void *job, int threads) {
-  const plan p = plan_for(job, threads);
-  return threads * floats_per_thread(&p);
+static areas ends_of(const winograd *p, int threads) {
+  const areas each = sizes_of(p);
+  areas end = {each.inputs * (p->split == BY_BLOCKS ? threads : p->blocks)};
+  end.products =
+      end.inputs + each.products * (p->split == BY_POINTS ? p->blocks * p->panels : threads);
+  end.spare = end.products + each.spare * threads;
+  return end;
 }
 
-// out = B' d
-INLINE void spread(const int m, const vec *d, vec *out) {
-  if (m == 2) {
-    out[0] = d[0] - d[2];
-    out[1] = d[1] + d[2];
-    out[2] = d[2] - d[1];
-    out[3] = d[3] - d[1];
-    return;
+// A smaller team may be granted, and split the work in another way.
+int64_t acc_winograd_scratch(const arithmetic *in, const acc_layer_job *job, int threads) {
+  int64_t most = 0;
+  for (; threads; threads--) {
+    const winograd p = plan_for(in, job, threads);
+    most = acc_max(most, ends_of(&p, threads).spare);
   }
-  const vec even_near = d[4] - 4.0f * d[2], odd_near = d[3] - 4.0f * d[1];
-  const vec even_far = d[4] - d[2], odd_far = d[3] - d[1];
-  out[0] = 4.0f * (d[0] - d[2]) + even_far;
-  out[1] = even_near + odd_near;
-  out[2] = even_near - odd_near;
-  out[3] = even_far + 2.0f * odd_far;
-  out[4] = even_far - 2.0f * odd_far;
-  out[5] = (d[5] - d[3]) - 4.0f * odd_far;
+  return most;
 }
 
 // out = A' d
@@ -83,47 +83,9 @@ INLINE void collect(const int m, const vec *d, vec *out) {
   out[3] = gap_near + 8.0f * gap_far + d[5];
 }
 
-typedef struct {
-  int64_t image, y, x;  // of the tile's first output
-} corner;
-
-static corner corner_of(const plan *p, int64_t tile) {
-  const int64_t row = tile / p->across;
-  return (corner){row / p->down, row % p->down * p->m, tile % p->across * p->m};
-}
-
-INLINE void transform_input(const plan *p, const int m, int64_t tile, float *to) {
-  const acc_layer_job *s = p->shape;
-  const corner at = corner_of(p, tile);
-  const int64_t top = at.y - s->y.padding, left = at.x - s->x.padding;
-  const int64_t line = s->input.strides[2], step = s->input.strides[3], plane = p->in_plane;
-  const float *image = acc_row(&s->input, at.image);
-  const int64_t first = top * line + left * step, channels = s->channels;
-  unsigned rows_inside = 0, columns_inside = 0;
-  for (int i = 0; i < m + 2; i++) {
-    rows_inside |= (unsigned)(top + i >= 0 && top + i < s->y.size) << i;
-    columns_inside |= (unsigned)(left + i >= 0 && left + i < s->x.size) << i;
-  }
-  for (int64_t c = 0; c < channels; c += LANES) {
-    vec half[MAX_SIDE][MAX_SIDE], d[MAX_SIDE], out[MAX_SIDE];
-    UNROLL for (int i = 0; i < m + 2; i++) {
-      const unsigned inside = rows_inside >> i & 1 ? columns_inside : 0;
-      UNROLL for (int j = 0; j < m + 2; j++) {
-        d[j] = inside >> j & 1 ? vec_load(image + (first + i * line + j * step + c)) : (vec){0};
-      }
-      spread(m, d, out);
-      UNROLL for (int j = 0; j < m + 2; j++) half[j][i] = out[j];
-    }
-    UNROLL for (int j = 0; j < m + 2; j++) {
-      spread(m, half[j], out);
-      UNROLL for (int i = 0; i < m + 2; i++) vec_store(to + (i * (m + 2) + j) * plane + c, out[i]);
-    }
-  }
-}
-
-INLINE void transform_output(const plan *p, const int m, int64_t tile, acc_range channels,
+INLINE void transform_output(const winograd *p, const int m, int64_t tile, acc_range channels,
                              const float *from) {
-  const acc_layer_job *s = p->shape;
+  const acc_layer_job *s = p->job;
   const corner at = corner_of(p, tile);
   const int64_t width = s->x.out_size, plane = p->out_plane;
   const int64_t first = (at.image * s->y.out_size + at.y) * width + at.x;
@@ -155,71 +117,149 @@ INLINE void transform_output(const plan *p, const int m, int64_t tile, acc_range
   }
 }
 
-// `points` is where the block that starts at tile `first` goes.
-static void transform_inputs(const plan *p, acc_range tiles, int64_t first, float *points) {
-  for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
-    float *to = points + (tile - first) * p->shape->channels;
-    p->m == 2 ? transform_input(p, 2, tile, to) : transform_input(p, 4, tile, to);
+static acc_range tiles_of(const winograd *p, int64_t block) {
+  return acc_part((acc_range){0, p->tiles}, p->blocks, block);
+}
+
+static acc_range channels_of(const winograd *p, int64_t panel) {
+  const int64_t width = p->job->panel;
+  return (acc_range){panel * width, acc_min((panel + 1) * width, p->job->out_channels)};
+}
+
+// The part of `items` that is among the `count` from `first` on, counted from there.
+static acc_range among(acc_range items, int64_t first, int64_t count) {
+  return (acc_range){acc_max(items.begin - first, 0), acc_min(items.end - first, count)};
+}
+
+static transformed row_of(const winograd *p, float *inputs, int64_t row) {
+  return (transformed){(char *)inputs + row * p->job->channels * p->in->bytes,
+                       inputs + p->points * p->in_plane / sizeof(float) + row * SCALES};
+}
+
+// `rows` counts from the first of the block's tiles, here and below.
+static void prepare(const winograd *p, acc_range tiles, acc_range rows, float *inputs,
+                    float *spare) {
+  for (int64_t row = rows.begin; row < rows.end; row++) {
+    p->in->prepare(p, tiles.begin + row, row_of(p, inputs, row), spare);
   }
 }
 
-static void finish_block(const plan *p, acc_range tiles, acc_range channels, const float *points,
-                         float *products) {
-  const acc_layer_job *s = p->shape;
-  const int64_t count = (p->m + 2) * (p->m + 2);
-  const float *rows[MAX_BLOCK_TILES];
-  acc_point_at_rows(rows, points, s->channels, acc_length(tiles));
-  for (int64_t first = channels.begin; first < channels.end; first += s->panel) {
-    const acc_range panel = {first, acc_min(first + s->panel, channels.end)};
-    for (int64_t point = 0; point < count; point++) {
-      acc_multiply(&(acc_product){
-          .a = rows,
-          .a_offset = point * p->in_plane,
-          .a_step = 1,
-          .rows = acc_length(tiles),
-          .taps = 1,
-          .depth = s->channels,
-          .b = (const float *)s->weights.data + (first * count + point * s->panel) * s->channels,
-          .b_stride = s->panel,
-          .c = products + point * p->out_plane,
-          .c_stride = s->panel,
-          .columns = acc_length(panel),
-          .is_cold = 1,
-      });
-    }
-    for (int64_t tile = tiles.begin; tile < tiles.end; tile++) {
-      const float *from = products + (tile - tiles.begin) * s->panel;
-      p->m == 2 ? transform_output(p, 2, tile, panel, from)
-                : transform_output(p, 4, tile, panel, from);
-    }
+static void multiply(const winograd *p, acc_range tiles, int64_t panel, acc_range points,
+                     float *inputs, float *products) {
+  const void *rows[MAX_BLOCK_TILES];
+  for (int64_t row = 0; row < acc_length(tiles); row++) rows[row] = row_of(p, inputs, row).points;
+  const int64_t factors = p->in->is_scaled * acc_round_up(p->job->channels, LINE);
+  const char *weights = (const char *)((const float *)p->job->weights.data + factors);
+  point_product product = {rows, row_of(p, inputs, 0).scales, acc_length(tiles),
+                           .columns = acc_length(channels_of(p, panel))};
+  for (product.point = points.begin; product.point < points.end; product.point++) {
+    product.weights = weights + (panel * p->points + product.point) * p->point_bytes;
+    product.products = products + product.point * p->out_plane;
+    p->in->multiply(p, &product);
   }
 }
 
-static void run(const acc_team *team, const void *job, float *scratch) {
-  const plan p = plan_for(job, team->count);
-  const int64_t channels = p.shape->out_channels;
-  float *points = scratch + team->index * floats_per_thread(&p);
-  float *products = points + (p.m + 2) * (p.m + 2) * p.in_plane;
-  const acc_range tiles = {0, p.tiles};
-  const float work = (float)p.tiles * (p.m + 2) * (p.m + 2) * p.shape->channels * channels;
-  if (p.shared) {
-    transform_inputs(&p, acc_share(team, p.tiles), 0, scratch);
-    acc_wait(team);
-    acc_queue queue = acc_queue_of(team, p.panels, work);
-    for (int64_t panel; (panel = acc_take(&queue)) >= 0;) {
-      const int64_t first = panel * p.shape->panel;
-      finish_block(&p, tiles, (acc_range){first, acc_min(first + p.shape->panel, channels)},
-                   scratch, products);
+static void finish(const winograd *p, acc_range tiles, acc_range rows, int64_t panel,
+                   const float *products) {
+  const acc_range channels = channels_of(p, panel);
+  for (int64_t row = rows.begin; row < rows.end; row++) {
+    const float *from = products + row * p->job->panel;
+    p->m == 2 ? transform_output(p, 2, tiles.begin + row, channels, from)
+              : transform_output(p, 4, tiles.begin + row, channels, from);
+  }
+}
+
+static void do_panel(const winograd *p, acc_range tiles, int64_t panel, float *inputs,
+                     float *products) {
+  multiply(p, tiles, panel, (acc_range){0, p->points}, inputs, products);
+  finish(p, tiles, (acc_range){0, acc_length(tiles)}, panel, products);
+}
+
+// An item is a panel of a block, and has products of its own.
+static void do_by_points(const winograd *p, const acc_team *team, float *inputs, float *products) {
+  const areas each = sizes_of(p);
+  const int64_t items = p->blocks * p->panels;
+  acc_range mine = acc_share(team, items * p->points);
+  for (int64_t item = mine.begin / p->points; item * p->points < mine.end; item++) {
+    const int64_t block = item / p->panels;
+    multiply(p, tiles_of(p, block), item % p->panels, among(mine, item * p->points, p->points),
+             inputs + block * each.inputs, products + item * each.products);
+  }
+  acc_wait(team);
+  mine = acc_share(team, items * p->block);
+  for (int64_t item = mine.begin / p->block; item * p->block < mine.end; item++) {
+    const acc_range tiles = tiles_of(p, item / p->panels);
+    finish(p, tiles, among(mine, item * p->block, acc_length(tiles)), item % p->panels,
+           products + item * each.products);
+  }
+}
+
+void acc_run_winograd(const arithmetic *in, const acc_team *team, const acc_layer_job *job,
+                      float *scratch) {
+  const winograd p = plan_for(in, job, team->count);
+  if (p.tiles == 0) return;
+  const areas each = sizes_of(&p), end = ends_of(&p, team->count);
+  float *const products = scratch + end.inputs;
+  float *const spare = scratch + end.products + team->index * each.spare;
+  const float work = (float)p.tiles * p.points * job->channels * job->out_channels;
+  if (p.split == BY_BLOCKS) {
+    float *const inputs = scratch + team->index * each.inputs;
+    acc_queue queue = acc_queue_of(team, p.blocks, work);
+    for (int64_t block; (block = acc_take(&queue)) >= 0;) {
+      const acc_range tiles = tiles_of(&p, block);
+      prepare(&p, tiles, (acc_range){0, acc_length(tiles)}, inputs, spare);
+      for (int64_t panel = 0; panel < p.panels; panel++) {
+        do_panel(&p, tiles, panel, inputs, products + team->index * each.products);
+      }
     }
     return;
   }
-  const int64_t blocks = team->count * acc_ceildiv(acc_ceildiv(p.tiles, team->count), p.block ?: 1);
-  acc_queue queue = acc_queue_of(team, blocks, work);
-  for (int64_t index; (index = acc_take(&queue)) >= 0;) {
-    const acc_range block = acc_part(tiles, blocks, index);
-    transform_inputs(&p, block, block.begin, points);
-    finish_block(&p, block, (acc_range){0, channels}, points, products);
+  for (int64_t block = 0; block < p.blocks; block++) {
+    const acc_range tiles = tiles_of(&p, block);
+    prepare(&p, tiles, among(acc_share(team, p.tiles), tiles.begin, acc_length(tiles)),
+            scratch + block * each.inputs, spare);
   }
+  acc_wait(team);
+  if (p.split == BY_POINTS) return do_by_points(&p, team, scratch, products);
+  acc_queue queue = acc_queue_of(team, p.blocks * p.panels, work);
+  for (int64_t item; (item = acc_take(&queue)) >= 0;) {
+    const int64_t block = item / p.panels;
+    do_panel(&p, tiles_of(&p, block), item % p.panels, scratch + block * each.inputs,
+             products + team->index * each.products);
+  }
+}
+
+static void prepare_floats(const winograd *p, int64_t tile, transformed to, float *spare) {
+  const int64_t plane = p->in_plane / sizeof(float);
+  p->m == 2 ? transform_input(p, 2, tile, NULL, (float *)to.points, plane)
+            : transform_input(p, 4, tile, NULL, (float *)to.points, plane);
+}
+
+static void multiply_floats(const winograd *p, const point_product *product) {
+  acc_multiply(&(acc_product){
+      .a = (const float *const *)product->rows,
+      .a_offset = product->point * (p->in_plane / sizeof(float)),
+      .a_step = 1,
+      .rows = product->count,
+      .taps = 1,
+      .depth = p->job->channels,
+      .b = (const float *)product->weights,
+      .b_stride = p->job->panel,
+      .c = product->products,
+      .c_stride = p->job->panel,
+      .columns = product->columns,
+      .is_cold = 1,
+  });
+}
+
+static const arithmetic FLOATS = {sizeof(float), 0, prepare_floats, multiply_floats};
+
+static void run(const acc_team *team, const void *job, float *scratch) {
+  acc_run_winograd(&FLOATS, team, job, scratch);
+}
+
+static int64_t scratch_for(const void *job, int threads) {
+  return acc_winograd_scratch(&FLOATS, job, threads);
 }
 
 const acc_kernel acc_winograd = {run, scratch_for};

@@ -26,20 +26,6 @@ INLINE vec_bits words_load(const word *from) { return (vec_bits)(*(const unalign
 INLINE void words_store(word *to, vec_bits v) { *(unaligned_words *)to = (unaligned_words)v; }
 INLINE vec_bits words_splat(uint32_t x) { return x + (vec_bits){0}; }
 
-// To the nearest integer, and a tie to the even one.
-INLINE vec_int vec_nearest(vec v) {
-#if defined(ACC_AVX512)
-  return (vec_int)_mm512_cvtps_epi32(v);
-#elif defined(ACC_AVX2)
-  return (vec_int)_mm256_cvtps_epi32(v);
-#elif defined(ACC_NEON)
-  return vcvtnq_s32_f32(v);
-#else  // for values under 2^22. Unlike `v`, the limited one is no product that an FMA could absorb
-  return __builtin_convertvector(vec_at_most(v, vec_splat(0x1p22f)) + 0x1.8p23f - 0x1.8p23f,
-                                 vec_int);
-#endif
-}
-
 // The low byte of each lane.
 INLINE void bytes_store(uint8_t *to, vec_int v) {
 #if defined(ACC_AVX2)  // gcc would take them one at a time
