@@ -37,7 +37,8 @@ def optimize(
     *,
     backend: str | Backend = "auto",
     precision: str | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Callable[[], object] | None = None,
+    max_error: float | None = None,
 ) -> Model:
     """Speed up a module in place, and return it. It is built from the calls that it then gets.
 
@@ -48,13 +49,15 @@ def optimize(
         backend: A name or a `Backend`. "auto" follows the device of each call.
         precision: A lower precision to compute in, if the backend offers it.
         calibration: Real calls of the model, as for `lower`. They are run now.
+        max_error: A bound on the error on each of those calls, as for `lower`.
     """
     optimization = Optimization(Settings(backend, precision))
     stand_in.check_model(model)
     making.check_backend(model, optimization.settings)
-    if request := tune.Request.checked(precision, calibration, None):
-        with plain(), at_work("calibrating the model"):
-            optimization.tunings = tune.tunings_for(model, request.calls, optimization.settings)
+    with plain():
+        if request := tune.Request.checked(model, precision, calibration, max_error):
+            with at_work("calibrating the model"):
+                tune.tune_optimization(model, optimization, request)
     if not isinstance(model, nn.Module):
         function = model.__wrapped__ if isinstance(model, stand_in.StandIn) else model
         return cast(Model, stand_in.StandIn(function, optimization))
@@ -83,7 +86,7 @@ def lower(
     backend: str | Backend = "auto",
     dynamic_shapes: Any = None,
     precision: str | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Iterable[Any] | Callable[[], object] | None = None,
     max_error: float | None = None,
     fallback: bool = True,
     keep_checks: bool = False,
@@ -104,6 +107,7 @@ def lower(
             True frees every size that the model does not pin.
         precision: A lower precision to compute in, if the backend offers it.
         calibration: Real calls, spelled as for `compare`, that make a narrow precision more exact.
+            Or a function that makes some, such as `lambda: model.encode(texts)`.
         max_error: Keep the most sensitive layers wider, until ‖result - eager‖ / ‖eager‖ is at
             most this on each calibration call, or else on the sample.
         fallback: If false, refuse the model unless the backend converts every op.
@@ -120,7 +124,8 @@ def lower(
         backend, precision, fallback, keep_checks, min_partition_size, leave_to_pytorch, edit_passes
     )
     chosen = making.backend_for(model, (args, kwargs), settings)
-    request = tune.Request.checked(precision, calibration, max_error)
+    with plain():
+        request = tune.Request.checked(model, precision, calibration, max_error)
     options, reads = Options(leaves=leaves, rewrite_all=True), Reads(model, ignored=["training"])
     with plain(), at_work("lowering the model"):
         traced = making.trace(model, args, kwargs, replace(options, observer=reads.observer))

@@ -57,6 +57,16 @@ class Report:
             f"{len(self.fallbacks)} left to PyTorch"
         )
 
+    def formats(self) -> Iterator[str]:
+        """A line for the layers of each format, and of each reason for staying wide."""
+        layers: dict[tuple[str, str | None], list[str]] = {}
+        for layer in self.layers:
+            names = layers.setdefault((layer.format, layer.reason), [])
+            names.append(layer.source.module or layer.name)
+        for (format, reason), names in layers.items():
+            since = f", since {reason}" if reason else ""
+            yield f"{len(names)} layer(s) in {format}{since}: {', '.join(names)}"
+
     def __str__(self) -> str:
         lines = [self.summary]
         for index, ops in enumerate(self.partitions):
@@ -67,13 +77,7 @@ class Report:
             if count := alike.pop((op.op, op.reason, op.source.file, op.source.line), 0):
                 more = f" and {count - 1} more from this line" if count > 1 else ""
                 lines += [f"in PyTorch: {op.op} {op.type}{more}: {op.reason}", f"  at {op.source}"]
-        formats: dict[tuple[str, str | None], list[str]] = {}
-        for layer in self.layers:
-            names = formats.setdefault((layer.format, layer.reason), [])
-            names.append(layer.source.module or layer.name)
-        for (format, reason), names in formats.items():
-            since = f", since {reason}" if reason else ""
-            lines.append(f"{len(names)} layer(s) in {format}{since}: {', '.join(names)}")
+        lines += self.formats()
         if self.error:
             lines.append(f"when it was lowered, its error against eager was {self.error}")
         lines += [f"removed the check at {source}" for source in self.removed_checks]

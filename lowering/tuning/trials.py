@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from acc.arguments import usage_error
+from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.errors import AccError, GuardError, TraceError
+from acc.ir import structure
 from lowering.artifact.recipe import ByWeight, MeasuredError, Recipe, Settings
 from lowering.build.pipeline import progress
 from lowering.runtime import accuracy, making
@@ -54,17 +57,40 @@ class Trials:
         options: Options,
         sample: tuple[Variant, list[Tensor]] | None = None,
     ) -> None:
-        self.model, self.calls, self.settings = model, calls, settings
+        self.model, self.calls, self.settings = model, list(calls), settings
         self._expected: dict[int, accuracy.Results] = {}
         self._room = _KEPT_BYTES
         self._graphs = [_Graph(sample[0].recipe, sample[1])] if sample else []
         variants, errors = [sample[0]] if sample else [], []
         progress.info("measuring on %d call(s)", len(calls))
+        first_objects: dict[type, Any] = {}
         for index in range(len(calls)):
+            self._share_objects(index, first_objects)
             while (error := self._placed(index, variants)) is None:
                 variants.append(self._traced(index, options))
             errors.append(error)
         self.first = Trial(ByWeight(), variants, accuracy.summary(errors))
+
+    def _share_objects(self, index: int, firsts: dict[type, Any]) -> None:
+        """A graph holds for one of an object that it cannot look into, and a tokenizer's batch
+        has such. So a call gets the first of each class, if eager's result is then the same."""
+        strangers = []
+
+        def first(leaf: Any) -> Any:
+            if leaf is None or callable(leaf) or type(leaf).__eq__ is not object.__eq__:
+                return leaf
+            if (known := firsts.setdefault(type(leaf), leaf)) is not leaf:
+                strangers.append(leaf)
+            return known
+
+        calls = self.calls[index], structure.map_leaves(self.calls[index], first)
+        if strangers:
+            owner = module_behind(self.model)
+            written = [] if owner is None else list(owner.buffers())
+            with contextlib.suppress(Exception):  # the call stays as it is, and is blamed later
+                old, new = (accuracy.results_of(self.model, self.model, c, written) for c in calls)
+                if old.keys() == new.keys() and all(torch.equal(old[at], new[at]) for at in old):
+                    self.calls[index] = calls[1]
 
     def _placed(self, index: int, variants: list[Variant]) -> float | None:
         """Give a call to the first graph that takes it. Returns its error."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,24 +15,26 @@ from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.ir import structure
-from lowering.artifact.recipe import ByWeight, Settings
 from lowering.runtime import accuracy
-from lowering.runtime.given_calls import several_calls
+from lowering.runtime.adaptive.module_site import Optimization
 from lowering.runtime.notices import warn
 from lowering.runtime.variant import Variant
 from lowering.runtime.verify import Call
 from lowering.tuning.bounding import bounded
 from lowering.tuning.calibrating import calibrated
-from lowering.tuning.trials import Trials, blamed
+from lowering.tuning.recording import calls_in, calls_of_parts
+from lowering.tuning.trials import Trial, Trials
 
 
 @dataclass(frozen=True)
 class Request:
-    calls: Sequence[Call]  # none, if there is no calibration
+    calls: Mapping[str, Sequence[Call]]  # by the path of what is called, which for the model is ""
     max_error: float | None
 
     @classmethod
-    def checked(cls, precision: str | None, calibration: Any, max_error: Any) -> Request | None:
+    def checked(
+        cls, model: Any, precision: str | None, calibration: Any, max_error: Any
+    ) -> Request | None:
         if calibration is None and max_error is None:
             return None
         if precision is None:
@@ -44,9 +45,10 @@ class Request:
         if max_error is not None and not (is_number and 0 < max_error < math.inf):
             hint = "pass a share of the result's norm, such as 0.02"
             raise usage_error(f"max_error is {max_error!r}", hint)
-        calls = [] if calibration is None else several_calls(calibration, "calibrate")
-        for index, call in enumerate(calls):
-            _check_values(index, call)
+        calls = {} if calibration is None else calls_in(calibration, model)
+        for each in calls.values():
+            for index, call in enumerate(each):
+                _check_values(index, call)
         return cls(calls, max_error and float(max_error))
 
 
@@ -66,58 +68,50 @@ def tuned_variant(
     request: Request,
 ) -> Variant:
     """`variant` is for `sample`, and has no tuning."""
-    settings = variant.recipe.settings
-    trials = Trials(model, request.calls or [sample], settings, options, (variant, written))
-    trial = calibrated(trials) if request.calls else trials.first
-    if request.max_error is None:
-        accuracy.warn_if_large(trial.error, settings.precision)
-    else:
-        trial = bounded(trials, trial, request.max_error)
+    if request.calls and "" not in request.calls:
+        what = f"calibration calls the model's {next(iter(request.calls))}, and never the model"
+        raise usage_error(what, "pass a list of the model's own calls")
+    settings, calls = variant.recipe.settings, request.calls.get("")
+    trials = Trials(model, calls or [sample], settings, options, (variant, written))
+    trial = _within(trials, calibrated(trials) if calls else trials.first, request.max_error)
     variant = trial.variants[0]
     settings = trial.tunings.applied_to(settings, variant.recipe.objects)
     variant.recipe = replace(variant.recipe, settings=settings, error=trial.error)
     return variant
 
 
-def tunings_for(model: Callable[..., Any], calls: Sequence[Call], settings: Settings) -> ByWeight:
-    """For `optimize`. If the model is no one graph, each part is calibrated on what it is given."""
+def _within(trials: Trials, trial: Trial, max_error: float | None) -> Trial:
+    if max_error is not None:
+        return bounded(trials, trial, max_error)
+    accuracy.warn_if_large(trial.error, trials.settings.precision)
+    return trial
+
+
+def tune_optimization(model: Any, optimization: Optimization, request: Request) -> None:
+    """If the model is no one graph, each part is tuned on what it is given."""
+    if not request.calls:
+        hint = "pass calibration too: a list of calls, or a function that makes some"
+        raise usage_error("optimize has no calls on which to hold the error to max_error", hint)
     if getattr(module_behind(model), "training", False):
         raise usage_error("a model in training mode cannot be calibrated", "call model.eval()")
-    try:
-        trials = Trials(model, calls, settings, Options())
-    except TraceError as error:
-        if not isinstance(model, nn.Module):
-            warn(f"the function is not calibrated, since it runs in PyTorch: {error.what}")
-            return ByWeight()
-        found = ByWeight()
-        for part, given in _calls_of_parts(model, calls).items():
-            found.update(tunings_for(part, given, settings))
-        return found
-    return calibrated(trials).tunings
-
-
-def _calls_of_parts(model: nn.Module, calls: Sequence[Call]) -> dict[nn.Module, list[Call]]:
-    """Of the outermost modules inside it that are called, and have matrices."""
-    found: dict[nn.Module, list[Call]] = {}
-    running: list[nn.Module] = []
-
-    def copy(leaf: Any) -> Any:
-        return leaf.clone() if isinstance(leaf, Tensor) else leaf
-
-    def enter(part: nn.Module, args: Any, kwargs: Any) -> None:
-        if not running:
-            found.setdefault(part, []).append(structure.map_leaves((list(args), kwargs), copy))
-        running.append(part)
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    with contextlib.ExitStack() as hooks:
-        for part in model.modules():
-            if part is not model and any(each.dim() > 1 for each in part.parameters()):
-                hooks.enter_context(part.register_forward_pre_hook(enter, with_kwargs=True))
-                hooks.enter_context(part.register_forward_hook(leave, always_call=True))
-        for index, call in enumerate(calls):
-            with blamed(index):
-                accuracy.results_of(model, model, call, list(model.buffers()))
-    return found
+    pending = dict(request.calls)
+    while pending:
+        path, calls = pending.popitem()
+        part = model.get_submodule(path) if path else model
+        try:
+            trials = Trials(part, calls, optimization.settings, Options())
+        except TraceError as error:
+            if isinstance(part, nn.Module):
+                inner = calls_of_parts(part, calls)
+                pending |= {f"{path}.{name}".lstrip("."): given for name, given in inner.items()}
+            else:
+                warn(f"the function is not calibrated, since it runs in PyTorch: {error.what}")
+            continue
+        trial = _within(trials, calibrated(trials), request.max_error)
+        optimization.tunings.update(trial.tunings)
+        optimization.errors[path] = trial.error
+    if request.max_error and (parts := sorted(optimization.errors.keys() - {""})):
+        warn(
+            "the model is no one graph, so max_error bounds the error of each of its parts, and "
+            f"not of the whole: {', '.join(parts)}"
+        )

@@ -145,6 +145,12 @@ def test_calls_may_have_other_sizes_than_the_sample():
     assert errors(calibrated, model, [x]) < 0.8 * errors(plain, model, [x])
 
 
+def test_calls_may_each_bring_an_object_that_the_tracer_cannot_look_into():
+    layers, known = offset().eval(), [(x, object()) for x in calls(12)]
+    lowered = lower(lambda x, tag: layers(x), known[0], precision="int4", calibration=known)
+    assert lowered.report.error.calls == 12
+
+
 class Untraceable(nn.Module):
     def __init__(self):
         super().__init__()
@@ -161,6 +167,19 @@ def test_optimize_takes_it(make):
     calibrated = optimize(copy.deepcopy(model), precision="int4", calibration=known)
     assert errors(calibrated, model, others).mean() < 0.8 * errors(plain, model, others).mean()
     assert stats(calibrated).native_calls
+
+
+def test_optimize_holds_the_calls_of_a_function_to_max_error():
+    model, known = chain(), calls()
+    eager = copy.deepcopy(model)
+    optimize(model, precision="int4", calibration=lambda: [model(x) for x in known], max_error=0.02)
+    assert errors(model, eager, known).max() <= 0.02
+    assert "5 layer(s) in int4" in str(stats(model))
+    assert "on average over 4 calls" in str(stats(model))
+    with pytest.warns(UserWarning, match="each of its parts, and not of the whole: parts.0"):
+        optimize(Untraceable().eval(), precision="int8", calibration=known, max_error=0.1)
+    with pytest.raises(UsageError, match="no calls on which"):
+        optimize(eager, precision="int8", max_error=0.1)
 
 
 def test_a_language_model_is_calibrated_on_prompts_and_then_generates():
@@ -204,6 +223,8 @@ def test_calibrating_leaves_the_model_and_the_calls_as_they_were():
         ({"calibration": []}, "no inputs to calibrate on"),
         ({"calibration": "data.npz"}, "no inputs to calibrate on"),
         ({"calibration": itertools.repeat(torch.ones(16, 64))}, "may have no end"),
+        ({"calibration": ["Some text."]}, "only text"),
+        ({"calibration": lambda: None}, "never called the model"),
         ({"calibration": [3]}, "a call is a int"),
         ({"calibration": [*calls(1), torch.ones(16, 63)]}, "fails on calibration call 1"),
         ({"calibration": [(torch.ones(16, 64), torch.ones(16))]}, "with no labels"),

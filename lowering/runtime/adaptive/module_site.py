@@ -16,7 +16,7 @@ from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.ir import structure
-from lowering.artifact.recipe import ByWeight, Settings
+from lowering.artifact.recipe import ByWeight, MeasuredError, Settings
 from lowering.kit import door
 from lowering.runtime import making, verify
 from lowering.runtime.adaptive import outside_effects
@@ -68,6 +68,7 @@ class Optimization:
 
     settings: Settings
     tunings: ByWeight = field(default_factory=ByWeight)
+    errors: dict[str, MeasuredError] = field(default_factory=dict)  # on calibration, by path
     store: WeightStore = field(default_factory=WeightStore)
     _bindings: list[weakref.ref[_ModelBinding]] = field(default_factory=list)
     _said: set[str] = field(default_factory=set)

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from acc.ir.source import Source
+from lowering.artifact.recipe import MeasuredError
 from lowering.build.report import Report
-from lowering.runtime.adaptive.site import Site
+from lowering.runtime.adaptive.module_site import ModuleSite
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class ModuleStats:
     eager_calls: int  # in which its own Python ran. Its children may have been native
     reasons: tuple[tuple[int, str, Source | str | None], ...]  # calls, why, and the user's line
     reports: tuple[Report, ...]  # of its variants
+    error: MeasuredError | None = None  # in fewer bits: on calibration, or on a call that built
 
     def __str__(self) -> str:
         lines = [
@@ -31,6 +33,9 @@ class ModuleStats:
         lines += dict.fromkeys(
             f"  in PyTorch: {op.op}: {op.reason}\n    at {_line(op.source)}" for op in fallbacks
         )
+        lines += (f"  {line}" for report in self.reports[-1:] for line in report.formats())
+        if self.error:
+            lines.append(f"  its error against eager was {self.error}")
         return "\n".join(lines)
 
 
@@ -46,7 +51,7 @@ class Stats:
     modules: tuple[ModuleStats, ...]
 
     @classmethod
-    def of(cls, sites: Mapping[str, Site]) -> Stats:
+    def of(cls, sites: Mapping[str, ModuleSite]) -> Stats:
         modules = []
         for path, site in sites.items():
             tally = site.tally
@@ -54,7 +59,9 @@ class Stats:
                 reasons = tuple((n, why, at) for (why, at), n in tally.reasons.most_common())
                 reports = tuple(each.variant.code.built.report for each in site.learned)
                 counts = tally.builds, tally.native_calls, tally.eager_calls
-                modules.append(ModuleStats(path, site.name, *counts, reasons, reports))
+                errors = (each.variant.recipe.error for each in site.learned)
+                error = site.optimization.errors.get(path) or next(filter(None, errors), None)
+                modules.append(ModuleStats(path, site.name, *counts, reasons, reports, error))
         return cls(tuple(modules))
 
     @property
