@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from acc.calls.patterns import ContainerPattern, TensorPattern
-from acc.calls.results import Build, Output
 from acc.errors import UnsupportedOpError, UsageError
-from acc.ir import facts, metadata, structure
+from acc.ir import facts, metadata
 from acc.ir.registry import Trait
 from acc.ir.source import Source
 from acc.traced import TracedModule
+from lowering.artifact.terminals import arguments_of, parts_in, tensor_names, unique
 from lowering.build import partition
 from lowering.build.stitch import convert
 from lowering.kit.backend import Backend, Builder
@@ -27,9 +24,9 @@ def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str])
     path, convention = Path(path), module.convention
     if getattr(backend.builder, "export", Builder.export) is Builder.export:
         raise UsageError(
-            f"the {backend.name} backend has no file format",
+            f"the {backend.name} backend cannot write a model as one file",
             Source.of_caller(),
-            'lower with backend="onnx"',
+            'lower with backend="onnx", or with backend="cpu" for a C library in a folder',
         )
     if not path.parent.is_dir() or path.is_dir():
         raise UsageError(
@@ -51,16 +48,11 @@ def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str])
     )
     # A `ModelOutput` has each of its tensors twice, as an item and as an attribute.
     results: Any = graph.output_node().args[0]
-    outputs = dict.fromkeys(
-        zip(results, map(_name, _tensor_paths(convention.result, ())), strict=True)
-    )
+    outputs = dict.fromkeys(zip(results, tensor_names(parts_in(convention.result)), strict=True))
     symbols = partition.bind_symbols(module, nodes, inputs)
     whole = partition.Partition(nodes, inputs, [node for node, _ in outputs], symbols)
 
-    input_paths = [
-        p for name, pattern in convention.patterns.items() for p in _tensor_paths(pattern, (name,))
-    ]
-    names = _unique([*map(_name, input_paths), *(name for _, name in outputs)])
+    names = unique([*tensor_names(arguments_of(convention)), *(name for _, name in outputs)])
     convert(whole, backend).export(
         path, Weights(module), names[: len(inputs)], names[len(inputs) :]
     )
@@ -110,29 +102,3 @@ def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> N
     if not results or not all(map(metadata.is_tensor, results)):
         what = "a Python number that it computes" if results else "no tensor"
         raise refuse(f"it returns {what}", convention.defined_at, "return tensors")
-
-
-def _tensor_paths(tree: Any, path: structure.Path) -> Iterator[structure.Path]:
-    """Where the tensors are in a pattern of arguments or a template of results, in their order."""
-    if isinstance(tree, TensorPattern | Output):
-        yield path
-    elif isinstance(tree, ContainerPattern | Build):
-        fields = getattr(tree.cls, "_fields", None)
-        for key, part in tree.parts.items():
-            yield from _tensor_paths(
-                part, (*path, fields[key] if fields else getattr(key, "name", key))
-            )
-
-
-def _name(path: structure.Path) -> str:
-    steps = path if path and isinstance(path[0], str) else ("output", *path)
-    return re.sub(r"\W", "_", "_".join(map(str, steps)))
-
-
-def _unique(names: list[str]) -> list[str]:
-    taken: list[str] = []
-    for name in names:
-        while name in taken:
-            name += "_"
-        taken.append(name)
-    return taken

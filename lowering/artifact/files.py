@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -46,6 +47,41 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def writable_folder(path: StrPath) -> Path:
+    target = Path(os.path.realpath(as_path(path)))
+    if not os.path.isdir(target.parent):
+        raise _cannot_write(path, "the folder above it does not exist")
+    if os.path.exists(target) and not target.is_dir():
+        raise _cannot_write(path, "it is not a folder")
+    return target
+
+
+@contextlib.contextmanager
+def filling(path: StrPath) -> Iterator[Path]:
+    """An empty folder, whose entries go into `path` if the block succeeds. Each takes the place of
+    any that has its name, and the others there stay."""
+    target = writable_folder(path)
+    is_new = not target.exists()
+    drafts = (target.parent if is_new else target) / f".{secrets.token_hex(8)}.part"
+    try:
+        drafts.mkdir()
+        (draft := drafts / "new").mkdir()
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            with file.open("rb") as stream:
+                os.fsync(stream.fileno())
+        for entry in [] if is_new else sorted(draft.iterdir()):
+            if entry.is_dir() and (target / entry.name).exists():
+                (target / entry.name).rename(drafts / f"old-{entry.name}")
+            entry.replace(target / entry.name)
+        if is_new:
+            draft.rename(target)
+    except OSError as error:
+        raise _cannot_write(path, error.strerror or str(error)) from error
+    finally:
+        shutil.rmtree(drafts, ignore_errors=True)
 
 
 def write_text(path: StrPath, text: str) -> None:

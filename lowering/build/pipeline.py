@@ -25,7 +25,7 @@ from lowering.build.stitch import Stitched
 from lowering.kit.backend import Backend, NoCompilerError
 from lowering.kit.discovery import find_backend
 from passes import PassManager, default_pipeline, rewrite_pass
-from passes.core.rewrite import require, restricted_by
+from passes.core.rewrite import Refusal, require, restricted_by
 from passes.core.text import format_type
 from passes.optimize import widening
 from passes.optimize.calibration import calibrate_layers, tuning_of
@@ -48,12 +48,8 @@ class Built:
 
 def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_shapes: Any) -> Built:
     """`graph` is edited in place."""
-    progress.info("optimizing %d nodes", len(graph.graph.nodes))
-    refusal = partition.refusals(backend, settings.leave_to_pytorch, defers=settings.fallback)
-    manager = pipeline(backend, settings, dynamic_shapes)
-    manager.dump = os.environ.get("ACC_DUMP") or None
-    with restricted_by(refusal):
-        manager.run_in_place(graph)
+    manager = run_passes(graph, backend, settings, dynamic_shapes)
+    refusal = _refusals(backend, settings)
     if backend.sizes != "any":
         expect_sizes(graph)
 
@@ -71,6 +67,21 @@ def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_sha
     stitched = Stitched(graph, plan, backend)
     notes = dict.fromkeys(note for builder in stitched.builders for note in builder.notes)
     return Built(graph, stitched, replace(report, notes=tuple(notes)))
+
+
+def run_passes(
+    graph: TracedModule, backend: Backend, settings: Settings, dynamic_shapes: Any
+) -> PassManager:
+    progress.info("optimizing %d nodes", len(graph.graph.nodes))
+    manager = pipeline(backend, settings, dynamic_shapes)
+    manager.dump = os.environ.get("ACC_DUMP") or None
+    with restricted_by(_refusals(backend, settings)):
+        manager.run_in_place(graph)
+    return manager
+
+
+def _refusals(backend: Backend, settings: Settings) -> Refusal:
+    return partition.refusals(backend, settings.leave_to_pytorch, defers=settings.fallback)
 
 
 def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassManager:

@@ -22,6 +22,7 @@ from acc.ir import facts, metadata
 from acc.ir.source import Source
 from acc.meta import MetaTensorMode
 from lowering.artifact import container, files
+from lowering.backends.cpu.export import library
 from lowering.build.pipeline import progress
 from lowering.build.report import Report
 from lowering.cli import inputs as input_specs
@@ -116,15 +117,25 @@ def _coverage(report: Report) -> dict[str, Any]:
     }
 
 
-def build(output: str, **job: Any) -> Outcome:
-    files.writable(output)
-    is_onnx = output.endswith(".onnx")
+def build(output: str, library_name: str | None, target: str | None, **job: Any) -> Outcome:
+    is_onnx, is_library = output.endswith(".onnx"), output.endswith(("/", os.sep))
+    if is_library:
+        library.checked_request(output, library_name, target)
+    elif library_name is not None or target is not None:
+        hint = "end --output with a slash, to write one into that folder"
+        raise UsageError("only a C library has a --name and a --target", hint=hint)
+    else:
+        files.writable(output)
     if is_onnx and job["backend"] == "auto":
         job["backend"] = "onnx"
     lowered = Subject(Job(**job)).lowered()
     progress.info("writing %s", output)
-    (lowered.export if is_onnx else lowered.save)(output)
-    size = files.as_path(output).stat().st_size
+    if is_onnx or is_library:
+        lowered.export(output, name=library_name, target=target)
+    else:
+        lowered.save(output)
+    written = files.as_path(output)
+    size = sum(x.stat().st_size for x in (written, *written.rglob("*")) if x.is_file())
     data = _coverage(lowered.report) | {"output": output, "bytes": size}
     return Outcome(f"{lowered.report}\nwrote {output} ({size / 1e6:.1f} MB)", data)
 

@@ -109,8 +109,14 @@ def shapes(**options: Any) -> None:
 @main.command(epilog=_MODELS)
 @_lowers
 @click.option(
-    "--output", "-o", required=True, metavar="FILE", help="A saved model, or an .onnx file."
+    "--output",
+    "-o",
+    required=True,
+    metavar="PATH",
+    help="A saved model, an .onnx file, or FOLDER/ for a C library.",
 )
+@click.option("--name", "library_name", metavar="NAME", help="Of a C library, and its prefix.")
+@click.option("--target", metavar="NAME", help="A C library's instruction set, such as avx2.")
 @_prints
 def build(**options: Any) -> None:
     """Lower a model, check it against eager, and save it."""

@@ -175,6 +175,8 @@ class Backend:
     check_available: Callable[[], object] = lambda: None
     format_for: Callable[[fx.Node, str], str | dict[str, Any]] | None = None
     widens_halves: bool = False
+    # Writes a recipe as a library, given a folder, a name and a target. It is the cpu backend's.
+    write_library: Callable[..., None] | None = field(default=None, init=False)
     converters: dict[Callable[..., Any], Converter] = field(default_factory=dict, init=False)
     decompositions: dict[Callable[..., Any], Rule] = field(default_factory=dict, init=False)
 

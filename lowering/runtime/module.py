@@ -109,11 +109,26 @@ class LoweredModule(Convertible):
         """Write the graph and the weights to one file for `load`, whole or not at all."""
         archive.write(path, self._recipe_now(), self._variant.code.changing)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole model in its backend's format, such as an .onnx file."""
+    def export(
+        self, path: str | os.PathLike[str], *, name: str | None = None, target: str | None = None
+    ) -> None:
+        """Write the whole model in its backend's format: an .onnx file, or on cpu a folder with a
+        C library that needs neither Python nor torch.
+
+        Args:
+            name: Of the library, and the prefix of its names. By default, the folder's.
+            target: Its instruction set, such as "avx2" or "neon". By default, this machine's.
+        """
         self._program()
         built = self._variant.code.built
-        export(built.optimized, built.stitched.backend, path)
+        backend = built.stitched.backend
+        if backend.write_library and not str(path).endswith(".onnx"):
+            with LOADING.held():
+                return backend.write_library(self._variant.recipe, backend, path, name, target)
+        if name is not None or target is not None:
+            hint = 'leave them out, or lower with backend="cpu" and name a folder'
+            raise usage_error("only a C library has a name and a target", hint)
+        export(built.optimized, backend, path)
 
     def refit(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         """Use these weights from now on. Nothing is compiled, and the model keeps its own.

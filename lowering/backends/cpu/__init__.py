@@ -10,5 +10,8 @@ from lowering.backends.cpu.converters import (
     spectral,  # noqa: F401  (they register converters)
 )
 from lowering.backends.cpu.converters.cpu_builder import backend
+from lowering.backends.cpu.export.library import write_library
+
+backend.write_library = write_library
 
 __all__ = ["backend"]

@@ -20,11 +20,14 @@ class InstructionSet:
     machine: str | None = None  # as compilers name it; None for any
     features: tuple[str, ...] = ()  # as Linux names them, less any underscore
 
+    @property
+    def macros(self) -> list[str]:
+        """Those by which a compiler says that it may use it."""
+        features = [_MACROS.get(name, f"__{name.upper()}__") for name in self.features]
+        return [f"__{self.machine}__", *features] if self.machine else []
+
     def is_in(self, macros: Mapping[str, str]) -> bool:
-        """Whether a compiler that has these macros may use it."""
-        needed = [f"__{self.machine}__"] if self.machine else []
-        needed += [_MACROS.get(name, f"__{name.upper()}__") for name in self.features]
-        return all(macro in macros for macro in needed)
+        return all(macro in macros for macro in self.macros)
 
 
 def _x86(name: str, *features: str) -> InstructionSet:

@@ -13,7 +13,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -70,6 +70,16 @@ class Toolchain:
         """Object files by their names: the usual ones, and those of these folders."""
         built = (kernel_objects(self, disk_cache.folder(), each) for each in (KERNELS, *folders))
         return {name: content for objects in built for name, content in objects.items()}
+
+    def run(self, *arguments: str | Path, is_plain: bool = False) -> str:
+        """Plain code runs on any processor of the architecture."""
+        return _run(*((*self.compiler, *FLAGS) if is_plain else self.command), *arguments)
+
+    def symbols(self, objects: Iterable[Path]) -> list[tuple[Path, str, bool]]:
+        """For each global name in each file, whether the file defines it."""
+        program = self.run("-print-prog-name=nm").strip()
+        lines = re.findall(r"(?m)^(.*): (\S+) (\w)", _run(program, "-gPA", *objects))
+        return [(Path(file), name, kind != "U") for file, name, kind in lines]
 
     def library(self, loops: str, steps: str, folders: Sequence[Path] = ()) -> ctypes.CDLL:
         """Compile generated code, link it with the kernels, and load it."""

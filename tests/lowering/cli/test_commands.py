@@ -70,6 +70,12 @@ def test_build_in_fewer_bits(acc, tmp_path):
     assert [layer.format for layer in load("m.acc").report.layers] == ["int8"]
 
 
+def test_build_a_c_library(acc, tmp_path):
+    built = as_json(acc(f"build {MASKED} -o out/ --name masked -d 0=batch:4 --json"))
+    assert built["bytes"] > (tmp_path / "out" / "libmasked.so").stat().st_size
+    assert "int64 [batch, 5]" in (tmp_path / "out" / "masked.h").read_text()
+
+
 def test_build_then_info_bench_and_report(acc, tmp_path):
     built = acc(f"build {MASKED} -o m.acc -d 0=batch:4")
     assert "verifying against eager" in built.stderr and "wrote m.acc" in built.stdout

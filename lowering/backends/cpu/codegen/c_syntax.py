@@ -54,5 +54,12 @@ def comment(names: Sequence[str]) -> str:
     return "// " + ", ".join(re.sub(r"[^A-Za-z0-9_]", "_", name) for name in names)
 
 
+def string(text: str) -> str:
+    """A literal, which is safe in a comment too. Question marks could form a trigraph."""
+    data = text.encode("utf-8", "backslashreplace")
+    escaped = re.sub(rb'[^ -~]|["\\?]', lambda found: b"\\%03o" % ord(found[0]), data)
+    return f'"{escaped.decode()}"'
+
+
 def block(head: str, lines: Iterable[str]) -> str:
     return f"{head} {{\n{textwrap.indent(chr(10).join(lines), '  ')}\n}}"

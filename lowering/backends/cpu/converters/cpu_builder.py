@@ -184,7 +184,9 @@ class CpuBuilder(LoopBuilder):
         (matrix,) = self.launch(kernel, job, takes_epilogue=True, output=(rows, shape[-1]))
         return views.reshaped(matrix, shape)
 
-    def compile(self, schedule: Schedule) -> None:
+    def emit(self, schedule: Schedule) -> None:
+        self.steps, self._weights = schedule.steps, schedule.weights
+        self.folders = folders_for({s.kernel.name for s in self.steps if not isinstance(s, Loop)})
         emitter = Emitter(
             [*self.partition.symbols, *(each.capacity for each in self._caches)],
             self.sample,
@@ -193,12 +195,14 @@ class CpuBuilder(LoopBuilder):
             outputs=len(self.outputs),
             checks=len(self.faults),
         )
-        self.sources = sources = emitter.sources(schedule.steps, schedule.checked_by)
+        self.sources = emitter.sources(schedule.steps, schedule.checked_by)
+
+    def compile(self, schedule: Schedule) -> None:
+        self.emit(schedule)
+        sources = self.sources
         if folder := os.environ.get("ACC_DUMP"):
             for kind, text in (("loops", sources.loops), ("steps", sources.steps)):
                 Path(folder, f"cpu-{self.node.name}-{kind}.c").write_text(text, encoding="utf-8")
-        self.steps, self._weights = schedule.steps, schedule.weights
-        self.folders = folders_for({s.kernel.name for s in self.steps if not isinstance(s, Loop)})
         self._executable = Executable(
             self._tools.library(sources.loops, sources.steps, self.folders),
             self.partition.symbols,

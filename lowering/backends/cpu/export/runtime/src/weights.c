@@ -1,0 +1,69 @@
+// The weights file: a header, then each array as the kernels read it.
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "runtime.h"
+
+typedef struct {
+  char magic[32], fingerprint[32];
+} header;
+
+static const char magic[32] = "acc weights\n";
+
+#define REFUSE(format, ...)                                                                      \
+  acc_fail(MODEL_BAD_WEIGHTS, "%s " format "\n  next: use the file that came with this library", \
+           path, ##__VA_ARGS__)
+
+static int is_intact(const char *file) {
+  const uint32_t *word = (const uint32_t *)(file + sizeof(header));
+  const uint32_t *const end = (const uint32_t *)(file + acc_described.file.length);
+  uint64_t sum = 0, sum_of_sums = 0;
+  for (; word < end; word += 4) {
+    _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) sum_of_sums += sum += word[i];
+  }
+  return sum == acc_described.file.sum && sum_of_sums == acc_described.file.sum_of_sums;
+}
+
+static model_status map(const char *path, int descriptor, char **mapped) {
+  const int64_t length = acc_described.file.length;
+  struct stat status;
+  header head;
+  if (fstat(descriptor, &status) || !S_ISREG(status.st_mode)) return REFUSE("is not a file");
+  if (read(descriptor, &head, sizeof head) != sizeof head ||
+      memcmp(head.magic, magic, sizeof magic)) {
+    return REFUSE("is not a weights file");
+  }
+  if (memcmp(head.fingerprint, acc_described.file.fingerprint, sizeof head.fingerprint)) {
+    return REFUSE("has the weights of another export");
+  }
+  if (status.st_size != length) {
+    return REFUSE("is %s: it has %" PRId64 " bytes, not %" PRId64,
+                  status.st_size < length ? "truncated" : "too long", (int64_t)status.st_size,
+                  length);
+  }
+  char *file = mmap(NULL, length, PROT_READ, MAP_PRIVATE, descriptor, 0);
+  if (file == MAP_FAILED) {
+    return acc_fail(errno == ENOMEM ? MODEL_NO_MEMORY : MODEL_BAD_WEIGHTS, "cannot map %s: %m",
+                    path);
+  }
+  madvise(file, length, MADV_HUGEPAGE);  // for the file systems that have them
+  if (!is_intact(file)) {
+    munmap(file, length);
+    return REFUSE("is damaged: its checksum is wrong");
+  }
+  *mapped = file;
+  return MODEL_OK;
+}
+
+model_status acc_map_weights(const char *path, char **mapped) {
+  const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // not to wait on a pipe
+  if (descriptor < 0) return acc_fail(MODEL_BAD_WEIGHTS, "cannot open %s: %m", path);
+  const model_status status = map(path, descriptor, mapped);
+  close(descriptor);
+  return status;
+}

@@ -1,0 +1,52 @@
+"""The weights file: a header of 64 bytes, then each array as the kernels read it."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_MAGIC = b"acc weights\n".ljust(32, b"\0")  # as in runtime/weights.c
+_ALIGNMENT = 64
+_CHUNK = 1 << 20  # bytes
+
+
+@dataclass(frozen=True)
+class WeightsFile:
+    offsets: list[int]
+    length: int
+    fingerprint: str  # of the contents and of the program that they are for. It ends the header
+    checksum: tuple[int, int]  # of all after the header: Fletcher's two sums, over 32-bit words
+
+
+def write_weights(path: Path, tensors: Iterable[Tensor], program: str) -> WeightsFile:
+    """Only one of the tensors is held at a time."""
+    digest, offsets, plain, running = hashlib.sha256(program.encode()), [], 0, 0
+    with path.open("wb") as stream:
+        stream.seek(_ALIGNMENT)
+        for tensor in tensors:
+            offsets.append(stream.tell())
+            data = _bytes_of(tensor)
+            for start in range(0, len(data), _CHUNK):
+                chunk = data[start : start + _CHUNK]
+                words = np.pad(chunk, (0, -len(chunk) % _ALIGNMENT)).view("<u4")
+                stream.write(words.data)
+                digest.update(words.data)
+                sums = words.cumsum(dtype=np.uint64)
+                running += plain * len(words) + int(sums.sum())
+                plain += int(sums[-1])
+        length, fingerprint = stream.tell(), digest.hexdigest()[:32]
+        stream.seek(0)
+        stream.write(_MAGIC + fingerprint.encode())
+    return WeightsFile(offsets, length, fingerprint, (plain % 2**64, running % 2**64))
+
+
+def _bytes_of(tensor: Tensor) -> np.typing.NDArray[np.uint8]:
+    dense = tensor.detach().resolve_neg().reshape(-1).contiguous()
+    # One element may have any stride, which `view` would refuse.
+    return dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
