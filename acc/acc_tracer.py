@@ -13,13 +13,14 @@ from acc.capture import session
 from acc.capture.options import Options
 from acc.capture.python import checks, reach
 from acc.capture.record import extensions, spellings
+from acc.capture.unsampled import symbolic
 from acc.errors import AccError, TraceError
 from acc.ir import facts, structure
 from acc.ir.source import Source
 from acc.torch_private import SUBCLASS_UNDER_A_MODE
 from acc.traced import TracedModule
 
-__all__ = ["trace"]
+__all__ = ["rewriter_base_trace", "trace"]
 
 
 def trace(
@@ -57,12 +58,9 @@ def trace(
         concrete_args: Arguments to fix by name. Later calls may leave them out.
         sample_kwargs: The keyword arguments.
     """
-    blocked = "acc_normalization_block_list has"
     options = Options(
         normalize=use_acc_normalization,
-        blocked=frozenset(
-            spellings.checked(x, blocked) for x in acc_normalization_block_list or ()
-        ),
+        blocked=spellings.block_list(acc_normalization_block_list),
         leaves=arguments.classes("leaf_module_list", leaf_module_list),
         rewritten=arguments.listed(
             "ast_rewriter_allow_list",
@@ -80,6 +78,27 @@ def trace(
         checks.remove_checks(traced, [kind for kind, wanted in removed.items() if wanted])
         traced.recompile()
     return traced
+
+
+def rewriter_base_trace(
+    mod: nn.Module,
+    ast_rewriter_allow_list: Iterable[type] | None = None,
+    leaf_module_list: Iterable[type] | None = None,
+    concrete_args: Mapping[str, Any] | None = None,
+) -> fx.GraphModule:
+    """fx2trt's first step: a symbolic trace down to torch's functions, which needs no sample.
+
+    The checks of the listed classes become assertions. It has fx's limits, and no guards.
+    """
+    model, *_ = arguments.prepare(mod, [], None)
+    if not isinstance(model, nn.Module):
+        raise arguments.usage_error("the model is not a module", "for a function, use trace")
+    return symbolic.trace(
+        model,
+        arguments.classes("ast_rewriter_allow_list", ast_rewriter_allow_list),
+        arguments.classes("leaf_module_list", leaf_module_list),
+        concrete_args,
+    )
 
 
 def record(

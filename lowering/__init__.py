@@ -15,13 +15,15 @@ if TYPE_CHECKING:
     from lowering.debug.minimizer import minimize
     from lowering.debug.page import write_report
     from lowering.debug.profiler import profile
-    from lowering.kit.backend import Backend, Builder, KernelTime, Partition
+    from lowering.kit.backend import Backend, Binding, Builder, KernelTime, Partition
     from lowering.kit.checks import argument_in, dtype_in, is_weight, rank_in
+    from lowering.kit.engines import cached_build
     from lowering.kit.weights import Weight, Weights
     from lowering.runtime.module import LoweredModule
 
 __all__ = [
     "Backend",
+    "Binding",
     "Builder",
     "KernelTime",
     "LoweredModule",
@@ -31,6 +33,7 @@ __all__ = [
     "Weights",
     "argument_in",
     "assert_agrees",
+    "cached_build",
     "compare",
     "dtype_in",
     "is_weight",
@@ -52,8 +55,9 @@ _HOMES = {
     "debug.minimizer": "minimize",
     "debug.page": "write_report",
     "debug.profiler": "profile",
-    "kit.backend": "Backend Builder KernelTime Partition",
+    "kit.backend": "Backend Binding Builder KernelTime Partition",
     "kit.checks": "argument_in dtype_in is_weight rank_in",
+    "kit.engines": "cached_build",
     "kit.weights": "Weight Weights",
     "runtime.module": "LoweredModule",
 }

@@ -33,3 +33,15 @@ def device_for():
         yield lambda name: torch.device(
             "cuda" if name == "cuda" and torch.cuda.is_available() else "cpu"
         )
+
+
+@pytest.fixture
+def registrations_undone():
+    from acc.capture.record import extensions
+    from acc.ir import registry
+
+    tables = [(table, dict(table)) for table in (registry.OPS, extensions.MAPPINGS)]
+    yield
+    for table, before in tables:
+        table.clear()
+        table.update(before)

@@ -170,7 +170,7 @@ def _mapped_globals(functions: Iterable[FunctionType]) -> list[tuple[dict[str, A
         for function in (functions if extensions.MAPPINGS else ())
         for name in names_in(function.__code__)
         if type(value := function.__globals__.get(name)) is FunctionType
-        and ("call_function", value) in extensions.MAPPINGS
+        and extensions.find(("call_function", value))
     }
     return list(found.values())
 
@@ -254,10 +254,9 @@ def _call_on_generator(recorder: Recorder, original: Any, args: Any, kwargs: Any
 
 
 def _call_mapped_function(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> Any:
-    if not recorder.options.normalize or ("call_function", original) in recorder.options.blocked:
-        result = NotImplemented
-    else:
-        result = extensions.MAPPINGS["call_function", original].apply(args, kwargs)
+    mapping = extensions.find(target := ("call_function", original))
+    is_mapped = recorder.options.normalize and target not in recorder.options.blocked
+    result = mapping.apply(args, kwargs) if mapping and is_mapped else NotImplemented
     if result is NotImplemented:
         return record_opaque(recorder, "call_function", original, original, args, kwargs)
     return result

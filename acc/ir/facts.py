@@ -69,6 +69,8 @@ source = Fact[Source]("source", _METADATA)
 stack_trace = Fact[str]("stack_trace", _METADATA)
 # The result's `TensorMetadata` on the sample, or a container of them, if it has tensors.
 tensor_meta = Fact[Described]("tensor_meta", _METADATA)
+# The same, with each tensor's rank in its place, for code that was written for fx2trt.
+tensor_rank = Fact[Any]("tensor_rank", _METADATA)
 # The result on the sample, if it has no tensors.
 value = Fact[Any]("value", _METADATA)
 # The result shared memory with an operand on the sample.

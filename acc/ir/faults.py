@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from acc.ir import facts
-from acc.ir.registry import OPS
+from acc.ir.registry import OPS, Trait
 
 _BY_INDEX = frozenset(
     "index_select index_copy index_add gather scatter scatter_reduce masked_scatter one_hot "
@@ -23,6 +23,9 @@ def can_fault(node: fx.Node) -> bool:
     op = OPS.get(node.target) if callable(node.target) else None
     if op is None:
         return False
+    if op.traits & Trait.FOREIGN:  # any integers may be indices
+        dtypes = filter(None, map(_dtype, node.all_input_nodes))
+        return any(not dtype.is_floating_point and dtype != torch.bool for dtype in dtypes)
     if op.name in ("getitem", "setitem"):
         indices: list[fx.Node] = []
         fx.map_arg(node.kwargs["idx"], indices.append)

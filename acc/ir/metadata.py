@@ -82,6 +82,19 @@ def set_result(node: fx.Node, result: Any) -> None:
 
 def set_described(node: fx.Node, described: facts.Described) -> None:
     facts.tensor_meta[node] = described
+    facts.tensor_rank[node] = map_described(described, lambda meta: len(meta.shape))
+
+
+def map_described(described: Any, function: Callable[[TensorMetadata], Any]) -> Any:
+    """With `function(meta)` in place of each `TensorMetadata`."""
+    if isinstance(described, TensorMetadata):
+        return function(described)
+    if isinstance(described, dict):
+        return {key: map_described(part, function) for key, part in described.items()}
+    if isinstance(described, tuple | list):
+        parts = [map_described(part, function) for part in described]
+        return parts if isinstance(described, list) else tuple(parts)
+    return described
 
 
 def describe_output(output: fx.Node) -> None:

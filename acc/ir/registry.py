@@ -44,6 +44,7 @@ class Trait(enum.Flag):
     READS_STRIDES = enum.auto()  # the result depends on the layout of `input`
     VARIABLE_LENGTH = enum.auto()  # returns a tuple whose length depends on sizes
     VARIABLE_RANK = enum.auto()  # returns a tensor whose rank depends on sizes
+    FOREIGN = enum.auto()  # is a third party's pure op: only running it tells its shapes
 
     EFFECTS = WRITES | RANDOM | RAISES | OPAQUE
 
@@ -121,8 +122,8 @@ def acc_op(*spellings: str, traits: Trait = Trait.NONE) -> Callable[[Function], 
     def declare(run: Function) -> Function:
         @functools.wraps(run)
         def function(**kwargs: Any) -> Any:
-            trace = active.recording
-            return run(**kwargs) if trace is None else trace.record(op, kwargs)
+            trace, op = active.recording, OPS[function]
+            return op.run(**kwargs) if trace is None else trace.record(op, kwargs)
 
         if run.__module__.startswith("acc.acc_ops"):
             function.__module__ = "acc.acc_ops"  # family modules are not part of an op's name
@@ -131,7 +132,7 @@ def acc_op(*spellings: str, traits: Trait = Trait.NONE) -> Callable[[Function], 
             for name, parameter in inspect.signature(run).parameters.items()
             if parameter.kind is not parameter.VAR_KEYWORD
         }
-        op = OPS[function] = Op(run.__name__, function, run, parameters, traits)
+        OPS[function] = Op(run.__name__, function, run, parameters, traits)
         return cast(Function, maps(*spellings)(function))
 
     return declare

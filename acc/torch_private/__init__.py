@@ -19,6 +19,7 @@ from torch.utils import _device, _python_dispatch, _pytree
 no_torch_function = torch._C.DisableTorchFunction
 with_torch_function = torch._C._EnableTorchFunction
 no_dispatch_modes = torch._C._DisableTorchDispatch
+assertion = torch._assert
 any_autocast = torch._C._is_any_autocast_enabled
 addmm_activation = torch._addmm_activation  # a GEMM with cuBLAS's ReLU or GELU epilogue
 NORM_LAYERS = (nn.modules.batchnorm._NormBase,)  # batch and instance norms of every rank

@@ -44,6 +44,7 @@ class Report:
     notes: tuple[str, ...] = ()  # what the backend has to say
     layers: tuple[ReportedLayer, ...] = ()  # if any was to be narrowed
     error: MeasuredError | None = None  # against eager, on the calibration calls or the sample
+    declined: tuple[ReportedOp, ...] = ()  # the missed rewrites of rules that are not acc's own
 
     @property
     def converted(self) -> int:
@@ -72,11 +73,8 @@ class Report:
         for index, ops in enumerate(self.partitions):
             counts = Counter(op.op for op in ops).most_common()
             lines.append(f"partition {index}: {', '.join(f'{n} {op}' for op, n in counts)}")
-        alike = Counter((op.op, op.reason, op.source.file, op.source.line) for op in self.fallbacks)
-        for op in self.fallbacks:
-            if count := alike.pop((op.op, op.reason, op.source.file, op.source.line), 0):
-                more = f" and {count - 1} more from this line" if count > 1 else ""
-                lines += [f"in PyTorch: {op.op} {op.type}{more}: {op.reason}", f"  at {op.source}"]
+        lines += _by_line("in PyTorch", self.fallbacks)
+        lines += _by_line("not rewritten", self.declined)
         lines += self.formats()
         if self.error:
             lines.append(f"when it was lowered, its error against eager was {self.error}")
@@ -86,11 +84,24 @@ class Report:
     __repr__ = __str__
 
 
+def _by_line(heading: str, ops: tuple[ReportedOp, ...]) -> Iterator[str]:
+    alike = Counter((op.op, op.reason, op.source.file, op.source.line) for op in ops)
+    for op in ops:
+        if count := alike.pop((op.op, op.reason, op.source.file, op.source.line), 0):
+            more = f" and {count - 1} more from this line" if count > 1 else ""
+            yield f"{heading}: {op.op} {op.type}{more}: {op.reason}\n  at {op.source}"
+
+
 def report_on(module: fx.GraphModule, plan: Plan, backend: str) -> Report:
     def reported(node: fx.Node, reason: str | None = None) -> ReportedOp:
         name = metadata.target_name(node)
         return ReportedOp(node.name, name, format_type(node), facts.source[node], reason)
 
+    missed = [
+        (rule, reported(node, f"{rule}: {reason}"))
+        for node in module.graph.nodes
+        for rule, reason in derived.declined.get(node, {}).items()
+    ]
     return Report(
         backend,
         tuple(
@@ -99,11 +110,8 @@ def report_on(module: fx.GraphModule, plan: Plan, backend: str) -> Report:
         ),
         tuple(reported(node, reason) for node, reason in plan.reasons.items()),
         derived.removed_checks.get(module, ()),
-        tuple(
-            reported(node, f"{rule}: {reason}")
-            for node in module.graph.nodes
-            for rule, reason in derived.declined.get(node, {}).items()
-        ),
+        tuple(op for _, op in missed),
+        declined=tuple(op for rule, op in missed if rule in derived.foreign_rules.get(module, ())),
         layers=tuple(_layers(module.graph)),
     )
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import sympy
 from torch import Tensor, fx
 
 from acc.errors import BuildError, UsageError
-from acc.ir import facts
-from acc.ir.registry import OPS, Function
+from acc.ir import facts, metadata
+from acc.ir.registry import OPS, Function, Trait
 from acc.ir.source import Source
 from lowering.kit.weights import Weight, Weights
 from passes import Pass, rule
@@ -27,6 +28,7 @@ from passes.shapes.sizes import Size
 
 Check = Callable[[fx.Node], str | None]  # the reason for refusing a node, or None
 Program = Callable[..., Sequence[Any]]
+Value = TypeVar("Value")
 
 
 class NoCompilerError(BuildError):
@@ -71,6 +73,33 @@ class Partition:
     interruption: str | None = None  # why the call is more than this one program, if it is
     # Outputs that the call ends by writing over an input, with nothing between that can fail.
     overwrites: dict[fx.Node, fx.Node] = field(default_factory=dict)
+
+    def translate(
+        self,
+        size: Size,
+        *,
+        number: Callable[[int], Value],
+        input_size: Callable[[int, int], Value],
+        operation: Callable[[str, Value, Value], Value],
+    ) -> Value:
+        """A size, computed in the backend's own terms from the sizes of the partition's inputs.
+
+        Args:
+            number: Gives a constant.
+            input_size: Gives `inputs[index].shape[dim]`, from `index` and `dim`.
+            operation: Gives "add", "mul", "floordiv", "min" or "max" of two values.
+        """
+
+        def leaf(part: Size) -> Value:
+            if isinstance(part, int):
+                return number(part)
+            at = self.symbols[part]
+            value = input_size(at.index, at.dim)
+            value = operation("add", value, number(-at.offset)) if at.offset else value
+            return operation("floordiv", value, number(at.scale)) if at.scale != 1 else value
+
+        translated: Value = sizes.fold(size, leaf, operation)
+        return translated
 
 
 class Builder(abc.ABC):
@@ -216,8 +245,7 @@ class Backend:
                 wanted = self.refusal(root) is not None and not analysis.is_constant(root)
                 return decompose(root, **kwargs) if wanted else None
 
-            unless_converted.__name__ = decompose.__name__
-            self.decompositions[op] = rule(op)(unless_converted)
+            self.decompositions[op] = rule(op)(functools.wraps(decompose)(unless_converted))
             return decompose
 
         return register
@@ -249,6 +277,10 @@ class Backend:
         if self.sizes == "any":
             return None
         if node in derived.unruled:
+            if metadata.traits(node) & Trait.OPAQUE:
+                return "its sizes are unknown, since it is not registered with pure=True"
+            if metadata.traits(node) & Trait.FOREIGN:
+                return "fake tensors do not give its sizes; register it with a rule as shapes="
             return "a size depends on data"
         found = []
         for each in (node, *node.all_input_nodes):

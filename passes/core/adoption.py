@@ -6,7 +6,7 @@ from torch import fx
 
 from acc.errors import ShapeError
 from acc.ir import facts, metadata
-from acc.ir.registry import OPS
+from acc.ir.registry import OPS, Trait
 from passes.core import analysis, derived
 from passes.core.builder import annotate
 from passes.core.verifier import USED_TOO_EARLY, BrokenGraphError, complete_arguments
@@ -35,7 +35,7 @@ def _infer(node: fx.Node, env: ShapeEnv) -> None:
         raise BrokenGraphError(node, USED_TOO_EARLY)
     complete_arguments(node)
     try:
-        if node.target in RULES:
+        if node.target in RULES or metadata.traits(node) & Trait.FOREIGN:
             annotate(node, env)
             return
         if node.op == "get_attr":

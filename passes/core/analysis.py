@@ -56,7 +56,8 @@ def escapes(node: fx.Node) -> bool:
     while pending:
         current = pending.pop()
         for user in current.users:
-            if user.target not in OPS or user in derived.in_place or is_write_back(user):
+            is_opaque = user.target not in OPS or metadata.traits(user) & Trait.OPAQUE
+            if is_opaque or user in derived.in_place or is_write_back(user):
                 return True
             if user not in seen and current in memory_sources(user):
                 seen.add(user)

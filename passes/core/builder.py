@@ -17,7 +17,7 @@ from acc.ir.registry import OPS, Op, Trait, active
 from passes.core import analysis, derived
 from passes.shapes import sizes
 from passes.shapes.env import Shaped, ShapeEnv
-from passes.shapes.inference import infer_node, set_symbolic, symbolic
+from passes.shapes.inference import infer_node, leave_open, set_symbolic, symbolic
 from passes.shapes.rules.views import Pieces
 from passes.shapes.sizes import Size
 
@@ -148,7 +148,11 @@ def annotate(node: fx.Node, env: ShapeEnv) -> None:
         for source in (s for s in analysis.memory_sources(node) if s in derived.in_place):
             analysis.keep_in_place(node, derived.in_place[source])
     infer_node(node, env)
-    if analysis.tensors_of(result := symbolic(node)):
+    if traits & (Trait.FOREIGN | Trait.OPAQUE) and node in derived.unruled:
+        with unrecorded():
+            metadata.infer(node)
+        leave_open(node, env)
+    elif analysis.tensors_of(result := symbolic(node)):
         typed, described = _described(result, node, env)
         set_symbolic(node, typed)
         metadata.set_described(node, described)
@@ -182,7 +186,8 @@ def _described(result: Any, node: fx.Node, env: ShapeEnv, index: int = 0) -> tup
             return result, tuple(_described(part, node, env)[1] for part in each)
         parts = [_described(part, node, env, index) for index, part in enumerate(result)]
         return tuple(part for part, _ in parts), tuple(meta for _, meta in parts)
-    dtype = result.dtype if analysis.is_element(node) else _result_dtype(node, index)
+    is_typed = analysis.is_element(node) or metadata.traits(node) & Trait.FOREIGN
+    dtype = result.dtype if is_typed else _result_dtype(node, index)
     shape = torch.Size([env.sample(size) or 0 for size in result.shape])
     strides = tuple(sizes.product(shape[dim + 1 :]) for dim in range(len(shape)))
     meta = TensorMetadata(shape, dtype, False, strides, torch.contiguous_format, False, {})  # type: ignore[arg-type]

@@ -51,3 +51,5 @@ shape_env: Fact[ShapeEnv] = Fact("shape_env", _SPECIALIZE)
 holders = Fact[dict[Any, tuple[Any, int | None]]]("holders", "passes.core.builder")
 # Of a module: the lines of the checks on tensor values that were dropped.
 removed_checks = Fact[tuple[Source, ...]]("removed_checks", "passes.optimize.cleanup")
+# Of a module: the names of the rules in `declined` that a third party wrote.
+foreign_rules = Fact[frozenset[str]]("foreign_rules", "passes.core.rewrite")

@@ -27,7 +27,8 @@ from torch import fx
 from acc import acc_ops
 from acc.errors import PassError
 from acc.ir import facts, metadata
-from acc.ir.registry import OPS, Op, active
+from acc.ir.registry import OPS, Op, Trait, active
+from acc.ir.source import is_library
 from passes.core import analysis, derived
 from passes.core.builder import NodeBuilder, building, can_read
 from passes.core.manager import Pass
@@ -194,6 +195,9 @@ def _attempt(
             except DeclineError as reason:
                 declined = {each.replace.__name__: str(reason)}
                 derived.declined[root] = derived.declined.get(root, {}) | declined
+                if not is_library(each.replace.__module__):
+                    known = derived.foreign_rules.get(module, frozenset())
+                    derived.foreign_rules[module] = known | declined.keys()
             builder.undo()
     return None
 
@@ -208,10 +212,13 @@ def substitute(builder: NodeBuilder, replacements: dict[fx.Node, fx.Node]) -> No
     """Hand each node's users to its replacement, or decline if that would do harm."""
     refusal = _REFUSAL.get()
     for node in builder.added:
+        is_opaque = metadata.traits(node) & Trait.OPAQUE
+        require(not is_opaque, f"{metadata.target_name(node)} is not registered as pure")
         require(not analysis.is_ordered(node), "it touches memory that changes")
         computed = node in facts.tensor_meta and not analysis.is_constant(node)
         computed &= node not in derived.for_caller
-        require(not (computed and refusal(node)), f"the backend would refuse {node.name}")
+        why = computed and refusal(node)
+        require(not why, f"the backend would refuse {node.name}: {why}")
     for old, new in replacements.items():
         require(new not in derived.in_place, "it touches memory that changes")
         if metadata.is_tensor(old):

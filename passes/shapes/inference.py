@@ -14,7 +14,9 @@ from torch.fx.passes.shape_prop import TensorMetadata
 from acc import acc_ops
 from acc.errors import ShapeError
 from acc.ir import facts, metadata, structure
+from acc.ir.registry import Trait
 from passes.core import derived
+from passes.shapes import foreign
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
 from passes.shapes.rules.views import Pieces
@@ -148,6 +150,8 @@ def _followed(node: fx.Node, env: ShapeEnv) -> Any:
         return operands[1]["input"][operands[1]["name"]]
     if _counts_an_open_result(node):
         raise UnknownError
+    if metadata.traits(node) & Trait.FOREIGN:
+        return _of_a_foreign_op(node, env, operands[1])
     if not callable(node.target) or node.target not in RULES or _has_unknown_size(node):
         return _by_meta_kernel(node)
     try:
@@ -156,6 +160,19 @@ def _followed(node: fx.Node, env: ShapeEnv) -> Any:
         if is_empty_on_sample(node):
             raise UnknownError from None
         raise misfit(node, problem, operands) from None
+
+
+def _of_a_foreign_op(node: fx.Node, env: ShapeEnv, kwargs: dict[str, Any]) -> Any:
+    if not all(isinstance(symbolic(n), _FOLLOWED | Shaped) for n in node.all_input_nodes):
+        raise UnknownError
+    result = foreign.result_of(env, cast(Any, node.target), kwargs)
+
+    def kinds(value: Any) -> list[Any]:
+        return [(tuple(map(env.sample, t.shape)), t.dtype) for t in _shaped_in(value)]
+
+    if node in facts.tensor_meta and kinds(result) != kinds(as_sampled(node)):
+        raise UnknownError  # its fake kernel is wrong
+    return result
 
 
 def _counts_an_open_result(node: fx.Node) -> bool:

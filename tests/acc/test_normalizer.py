@@ -5,19 +5,10 @@ import torch
 from torch import nn
 
 from acc import acc_normalizer, acc_ops, acc_tracer, acc_utils
-from acc.capture.record import extensions
 from acc.errors import TraceError, UsageError
-from acc.ir import registry
 from tests.support.tracing import assert_like_eager, checked_trace, op_names
 
-
-@pytest.fixture(autouse=True)
-def _registrations_undone():
-    tables = [(table, dict(table)) for table in (registry.OPS, extensions.MAPPINGS)]
-    yield
-    for table, before in tables:
-        table.clear()
-        table.update(before)
+pytestmark = pytest.mark.usefixtures("registrations_undone")
 
 
 def only_call(traced):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -15,8 +16,8 @@ from acc.capture.record import tracked
 from acc.capture.record.interface import Recorder
 from acc.capture.record.watch import OpaqueCall
 from acc.capture.state.backups import PythonRng
-from acc.ir import metadata, structure
-from acc.ir.registry import OPS, activated
+from acc.ir import facts, metadata, structure
+from acc.ir.registry import OPS, Trait, activated
 from acc.ir.subclasses import with_inner
 from acc.shape_impls import shape_impl
 from acc.torch_private import no_torch_function, unbatched
@@ -60,6 +61,8 @@ def record_opaque(
     operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     with recorder.paused():
         values, named = recorder.placed(_real((args, kwargs)))
+        claims_purity = bool(metadata.traits(node) & Trait.FOREIGN)
+        state = torch.get_rng_state() if claims_purity else None
     if recorder.on_meta:
         run = shape_impl(target if kind == "call_function" and target in OPS else run)
     before = list(structure.leaves((values, named)))
@@ -86,6 +89,9 @@ def record_opaque(
 
     call.writes |= target is setattr
     with recorder.paused():
+        if state is not None and not torch.equal(state, torch.get_rng_state()):
+            call.random = True  # inside a torch.library op, where the watch cannot see
+            recorder.generators.note_draw()
         recorder.generators.after_draw(generators)
         if not call.writes and structure.tensors_in(result):
             result = structure.map_leaves(result, lambda leaf: recorder.distinct(leaf, operands))
@@ -93,11 +99,23 @@ def record_opaque(
         aliases = metadata.shares_memory(
             with_inner(structure.tensors_in(result)), with_inner(operands)
         )
+    if claims_purity and (call.writes or call.random):
+        _distrust(node, "writes to an argument" if call.writes else "draws random numbers")
     metadata.note_behaviour(node, aliases=aliases, writes=call.writes, random=call.random)
     if call.writes_outside:
         recorder.note_outside_write(node)
     with no_torch_function():
         return _bind(recorder, node, result)
+
+
+def _distrust(node: fx.Node, behaviour: str) -> None:
+    name = metadata.target_name(node)
+    warnings.warn(
+        f"{name} is registered as pure, and {behaviour}, so PyTorch will run the call at "
+        f"{facts.source[node]}",
+        stacklevel=1,
+    )
+    node.target = Call(cast(Any, node.target), name.strip("<>"))
 
 
 def _is_function(value: Any) -> bool:

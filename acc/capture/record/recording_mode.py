@@ -150,7 +150,7 @@ class RecordingMode(TorchFunctionMode, Recorder):
                 target = spellings.target_of(func)
                 if target in self.options.blocked:
                     return NotImplemented
-                if mapping := extensions.MAPPINGS.get(target):
+                if mapping := extensions.find(target):
                     return mapping.apply(args, kwargs)
         if spelling is None:
             return NotImplemented
@@ -241,8 +241,11 @@ class RecordingMode(TorchFunctionMode, Recorder):
             return record_opaque(
                 self, "call_function", Call(op.function, op.name), op.run, (), kwargs
             )
-        if autocast.settings() and not op.traits & (Trait.EFFECTS | Trait.READS_VALUES):
+        takes_casts = not op.traits & (Trait.EFFECTS | Trait.READS_VALUES | Trait.FOREIGN)
+        if autocast.settings() and takes_casts:
             return self._record_under_autocast(op, kwargs)
+        if op.traits & Trait.FOREIGN:  # watched, since its purity is only its author's word
+            return record_opaque(self, "call_function", op.function, op.run, (), kwargs)
 
         is_factory = "device" in kwargs and "input" not in kwargs
         if is_factory and kwargs["device"] is None and self._default_device.type != "cpu":

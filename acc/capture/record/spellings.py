@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,7 @@ _NAMESPACES = {
     "fft": torch.fft,
 }
 # Other names that torch accepts for an argument.
-_ALIASES = {
+ALIASES = {
     "axis": "dim",
     "keepdims": "keepdim",
     "self": "input",
@@ -58,7 +58,7 @@ class Spelling:
         """The call of the mapper, or None if these arguments are not ones that it knows."""
         signature = _positional_signature(self.mapper)
         kwargs = {
-            name if name in signature.parameters else _ALIASES.get(name, name): value
+            name if name in signature.parameters else ALIASES.get(name, name): value
             for name, value in kwargs.items()
         }
         try:
@@ -143,3 +143,7 @@ def checked(target: Any, subject: str) -> Target:
         Source.of_caller(),
         'pass ("call_function", torch.add), ("call_method", "add") or ("call_module", nn.ReLU)',
     )
+
+
+def block_list(targets: Iterable[Any] | None) -> frozenset[Target]:
+    return frozenset(checked(x, "acc_normalization_block_list has") for x in targets or ())

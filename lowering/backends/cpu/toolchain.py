@@ -19,10 +19,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from acc.errors import BuildError
-from lowering.backends.cpu import disk_cache, target
-from lowering.backends.cpu.disk_cache import cached, digest
+from lowering.backends.cpu import target
 from lowering.backends.cpu.headers import KERNELS
+from lowering.kit import disk_cache
 from lowering.kit.backend import NoCompilerError
+from lowering.kit.disk_cache import cached, digest
 
 # Hidden, because libgomp has an `acc_wait` of its own, for OpenACC.
 FLAGS = (

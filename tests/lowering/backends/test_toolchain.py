@@ -14,7 +14,8 @@ import torch
 
 from acc.errors import BuildError, UsageError
 from lowering import assert_agrees, load, lower
-from lowering.backends.cpu import disk_cache, target, toolchain
+from lowering.backends.cpu import target, toolchain
+from lowering.kit import disk_cache
 from lowering.kit.weights import Weights
 from lowering.runtime.module import parts_of
 

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 _DEFAULT_MEGABYTES = 512
 _CHECKSUM_BYTES = 32
 # The folder may hold the user's files too, and only these are ever removed.
-_BUILT = re.compile(r"\w+-[0-9a-f]{32}\.(s?o|json)")
+_BUILT = re.compile(r"\w+-[0-9a-f]{32}\.(s?o|json|engine)")
 _WORKSHOP = re.compile(r"building-\w{8}")
 _LOCKED = "locked"  # a file that a builder adds to its workshop once it holds the lock
 _LONGEST_BUILD = 3600  # seconds
@@ -87,6 +87,11 @@ def write(path: Path, content: bytes) -> None:
     if read(path) != content:
         with contextlib.suppress(OSError):
             _in_workshop(path.parent, path.name, lambda draft: draft.write_bytes(content), id, path)
+
+
+def content_of(path: Path) -> bytes:
+    """For `use`: the file as it was built."""
+    return path.read_bytes()[:-_CHECKSUM_BYTES]
 
 
 def _sealed(content: bytes) -> bytes:
