@@ -15,6 +15,7 @@ from torch import Tensor
 from acc.acc_ops._arguments import Ints, placement, variadic
 from acc.errors import GuardError
 from acc.ir.registry import Trait, acc_op, maps
+from acc.torch_private.addresses import address_of
 
 
 @acc_op(traits=Trait.WRITES | Trait.VIEW)
@@ -37,21 +38,26 @@ def _copy(input: Tensor, src: Any, non_blocking: bool = False) -> Any:
 @acc_op(traits=Trait.RAISES)
 def guard_disjoint(*, written: Sequence[Tensor], others: Sequence[Tensor], at: str) -> None:
     """Fail if a write could be seen through another tensor. A pass that defers writes needs it."""
-    spans = [_span(tensor) for tensor in (*written, *others)]
-    for index, (start, end) in enumerate(spans[: len(written)]):
-        if any(max(start, low) < min(end, high) for low, high in spans[index + 1 :]):
+    spans = [(*_span(x), index < len(written)) for index, x in enumerate((*written, *others))]
+    reach = written_reach = 0  # of the spans that start earlier
+    for start, end, is_written in sorted(spans):
+        if start < (reach if is_written else written_reach):
             raise GuardError(
                 "a tensor that the model changes in place shares memory with another of its inputs",
                 at,
                 "pass a clone of one of them",
             )
+        reach = max(reach, end)
+        written_reach = max(written_reach, end) if is_written else written_reach
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
-    if tensor.layout != torch.strided or not tensor.numel():
+    if tensor.layout is not torch.strided or not (length := tensor.nbytes):
         return 0, 0
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        length = (1 + sum((size - 1) * step for size, step in steps)) * tensor.itemsize
+    return (start := address_of(tensor)), start + length
 
 
 @acc_op(traits=Trait.RANDOM)

@@ -18,7 +18,7 @@ from acc.calls.patterns import (
     copy_pattern,
     tensor_patterns,
 )
-from acc.calls.results import Output, Template, fill_parts
+from acc.calls.results import Output, Template, refill
 from acc.calls.slots import Slot
 from acc.calls.stand_ins import forward_of
 from acc.errors import GuardError, UsageError
@@ -213,7 +213,7 @@ class Convention:
         """Write back what the model changed, and build its result."""
         given = found.containers
         for index, parts in self.updates.items():
-            structure.assign(given[index], fill_parts(parts, outputs, given))
+            refill(given[index], parts, outputs, given)
         for state in self.state:
             value = state.after.fill(outputs, given)
             (state.slot.add if state.accumulates else state.slot.set)(value)

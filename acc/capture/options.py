@@ -23,4 +23,6 @@ class Options:
     keys_differ: bool = False  # run as if what an earlier run cached were for other sizes
     # Entered around each run of the model's code, by a caller that has more to learn from it.
     observer: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # Entered inside that, while the tracer does its own work.
+    unobserved: Callable[[], AbstractContextManager[Any]] = nullcontext
     concrete: dict[str, Any] = field(default_factory=dict)

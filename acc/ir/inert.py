@@ -40,12 +40,17 @@ def namespaces(cls: type) -> list[Mapping[str, Any]]:
     return [of_class(base, "__dict__") for base in of_class(cls, "__mro__")]
 
 
-def instance_dict(value: Any) -> dict[str, Any] | None:
-    for base in of_class(type(value), "__mro__"):
+def dict_field(cls: type) -> Any:
+    """The descriptor of its instances' own `__dict__`, or None."""
+    for base in of_class(cls, "__mro__"):
         if type(field := of_class(base, "__dict__").get("__dict__")) in _NATIVE_FIELDS:
-            found = field.__get__(value)
-            return found if is_a(found, dict) else None
+            return field
     return None
+
+
+def instance_dict(value: Any) -> dict[str, Any] | None:
+    field = dict_field(type(value))
+    return found if field is not None and is_a(found := field.__get__(value), dict) else None
 
 
 def stored(value: Any, name: str) -> Any:

@@ -94,6 +94,14 @@ def children(value: Any) -> dict[Any, Any] | None:
     return found
 
 
+@functools.lru_cache(maxsize=256)
+def attributes_reader(cls: type) -> Callable[[Any], dict[str, Any]] | None:
+    """For a class whose only children are in its instances' `__dict__`, what gives that dict."""
+    layout, field = _layout(cls), inert.dict_field(cls)
+    is_plain = layout is not None and layout.base is None and not layout.slots
+    return field.__get__ if is_plain and field and not issubclass(cls, inert.Disguised) else None
+
+
 def rebuild(cls: Any, parts: dict[Any, Any]) -> Any:
     """The container of class `cls` that has these children. No `__init__` runs."""
     if cls is tuple or cls is list:

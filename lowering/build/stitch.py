@@ -11,11 +11,12 @@ from torch import fx
 
 from acc.errors import AccError, BuildError
 from acc.ir import facts, metadata
+from acc.ir.registry import OPS
 from lowering.build.handover import Handover, unguarded_conditions
 from lowering.build.partition import Place, Plan
 from lowering.kit.backend import Backend, Builder, Partition, Program
 from lowering.kit.weights import Weight, Weights
-from passes.core import analysis
+from passes.core import analysis, derived
 from passes.core.builder import env_of
 from passes.shapes.inference import symbolic
 
@@ -71,7 +72,7 @@ class Stitched:
             elif step.op in ("call_module", "get_attr") and plan.places[step] is not Place.LOAD:
                 self._add_attribute(step)
             elif plan.places[step] is not Place.LOAD:
-                self._copies[step] = self._graph.node_copy(step, self._copy_of)
+                self._add_call(step)
         code = self._graph.python_code(root_module="self")
         scope = dict(code.globals)
         exec(compile(code.src, "<acc program>", "exec"), scope)
@@ -85,6 +86,12 @@ class Stitched:
         if node not in self._copies:
             self._copies[node] = self._refer_to(Weight(node))
         return self._copies[node]
+
+    def _add_call(self, node: fx.Node) -> None:
+        self._copies[node] = call = self._graph.node_copy(node, self._copy_of)
+        is_bookkeeping = node in derived.argument or node not in facts.tensor_meta
+        if is_bookkeeping and callable(node.target) and node.target in OPS:
+            call.target = OPS[node.target].run  # hundreds of these, and no tracer needs to see them
 
     def _add_attribute(self, node: fx.Node) -> None:
         held = self._refer_to(node)

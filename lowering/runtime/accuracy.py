@@ -28,8 +28,11 @@ def results_of(
 ) -> Results:
     """The tensors of a call's result, by where they are. `form` is `model`, or is built from it."""
     with session.undone(model, [*written, *structure.tensors_in(call)]):
-        result = agreement.outcome(form, *call)["the result"]
-    return dict(agreement.named_tensors(result, ("the result",)))
+        return results_in(agreement.outcome(form, *call))
+
+
+def results_in(outcome: verify.Outcome) -> Results:
+    return dict(agreement.named_tensors(outcome["the result"], ("the result",)))
 
 
 def error_of(expected: Results, actual: Results, graph: TracedModule) -> float:

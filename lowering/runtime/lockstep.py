@@ -38,6 +38,7 @@ from passes.optimize.widening import HALVES
 
 # Two runs of one graph round alike, even in 16 bits, unless they have drifted.
 _ALIKE = agreement.TOLERANCES | dict.fromkeys(HALVES, agreement.TOLERANCES[torch.float32])
+_SHALLOW = 40  # roundings. With more, it is not worth a run to see whether they have
 
 
 def has_narrow_layers(graph: fx.Graph) -> bool:
@@ -50,13 +51,18 @@ def _rounds(node: fx.Node) -> bool:
     return is_cast or node.target in NARROW_OPS
 
 
-def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list[Tensor]) -> None:
-    """The graph must be the model but for its rounding, and the backend must run that graph."""
+def verify_narrow(
+    model: Any, variant: Variant, call: verify.Call, written: list[Tensor]
+) -> tuple[verify.Outcome, verify.Outcome]:
+    """The graph must be the model but for its rounding, and the backend must run that graph.
+
+    Returns eager's outcome, and the variant's.
+    """
     built = variant.code.built
     graph, name = built.optimized, built.report.backend
     in_torch, in_step = _Runner(variant, in_step=False), _Runner(variant, in_step=True)
     with without_rounding():
-        verify.verify(model, in_torch, graph, None, name, call, written)
+        eager = verify.verify(model, in_torch, graph, None, name, call, written)
 
     def outcome(form: Any, call: verify.Call) -> verify.Outcome:
         is_random = verify.may_draw(graph)
@@ -73,15 +79,18 @@ def verify_narrow(model: Any, variant: Variant, call: verify.Call, written: list
             raise _disagreement(name, problem, graph.convention.defined_at)
 
     actual = outcome(variant, call)
-    if differences(outcome(in_torch, call), actual):
+    must_drift = sum(map(_rounds, graph.graph.nodes)) > _SHALLOW
+    if must_drift or differences(outcome(in_torch, call), actual):
         check_in_step(call, actual)
     for varied, _ in variations(call):
         try:
-            actual = outcome(variant, varied)
+            on_varied = outcome(variant, varied)
         except Exception:  # the model need not take random values
             continue
-        if not verify.has_nan(actual):
-            return check_in_step(varied, actual)
+        if not verify.has_nan(on_varied):
+            check_in_step(varied, on_varied)
+            break
+    return eager, actual
 
 
 def _gross(found: Sequence[agreement.Finding], share_of_largest: float) -> str | None:
@@ -114,7 +123,7 @@ class _Runner:
         inputs, found = self.variant.convention.enter(args, kwargs)
         if self._program is None:
             with torch.no_grad(), autocast.switched(autocast.settings(), on=False):
-                self._program = built.stitched.load(Weights(built.optimized), self._partition)
+                self._program = built.stitched.load(self.variant.weights(), self._partition)
         return self.variant.run(self._program, inputs, found)
 
     def _partition(self, handover: Handover, weights: Weights) -> Program:

@@ -143,19 +143,17 @@ def verify_variant(
     progress.info("verifying against eager")
     built, precision = variant.code.built, variant.recipe.settings.precision
     if lockstep.has_narrow_layers(built.optimized.graph):
-        lockstep.verify_narrow(model, variant, call, written)
-        return None if precision is None else _measure_error(model, variant, call, written)
+        outcomes = lockstep.verify_narrow(model, variant, call, written)
+        return None if precision is None else _note_error(variant, outcomes)
     if built.stitched.backend.format_for:
         precision = None  # no layer has taken it
     verify.verify(model, variant, built.optimized, precision, built.report.backend, call, written)
 
 
-def _measure_error(
-    model: Callable[..., Any], variant: Variant, call: verify.Call, written: list[Tensor]
-) -> None:
+def _note_error(variant: Variant, outcomes: tuple[verify.Outcome, verify.Outcome]) -> None:
     """Unless calibration has, on calls that are more like the real ones."""
     if variant.recipe.error is None:
-        eager, ours = (accuracy.results_of(f, model, call, written) for f in (model, variant))
+        eager, ours = map(accuracy.results_in, outcomes)
         error = accuracy.summary([accuracy.error_of(eager, ours, variant.code.built.optimized)])
         variant.recipe = replace(variant.recipe, error=error)
         accuracy.warn_if_large(error, variant.recipe.settings.precision)

@@ -22,6 +22,7 @@ from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built, progress
 from lowering.kit import door
+from lowering.kit.weights import Weights
 from lowering.runtime.forking import Lock, threads_that_exist
 from lowering.runtime.gradients import inference_only, refuse_backward
 from lowering.runtime.stamps import WeightWatch
@@ -98,6 +99,11 @@ class Variant:
     @property
     def is_stale(self) -> bool:
         return (loaded := self._loaded) is None or loaded.watch.has_changed()
+
+    def weights(self) -> Weights:
+        """For another program of its graph, which then shares the packed ones."""
+        self.program()
+        return self._store.weights_of(self.code.built.optimized, self.recipe.objects)
 
     def unload(self) -> None:
         self._loaded = None

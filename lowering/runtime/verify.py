@@ -55,13 +55,13 @@ def verify(
     backend_name: str,
     call: Call,
     written: list[Tensor],
-) -> None:
+) -> Outcome:
     """Raise `VerificationError` unless `candidate`, built from `graph`, agrees with `model`.
 
-    `written` has the tensors that the trace saw a call change in place.
+    `written` has the tensors that the trace saw a call change in place. Returns eager's outcome.
     """
     sample = _Trial(model, graph, precision, call, written)
-    problem = sample.problem(sample.outcome(model), sample.outcome(candidate))
+    problem = sample.problem(eager := sample.outcome(model), sample.outcome(candidate))
     on, inputs = "the sample", "sample"
     if problem is None and (problem := _problem_on_a_variation(sample, candidate)):
         on, inputs = "random values in place of the sample's constant ones", "random_inputs"
@@ -72,6 +72,7 @@ def verify(
             f"lower with verify=False, and lowering.minimize(model, lowered, {inputs}) finds the "
             "op; a model may also be this sensitive to rounding (ties in an argmax, say)",
         )
+    return eager
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,8 @@ class RecordingMode(TorchFunctionMode, Recorder):
             try:
                 result = NotImplemented
                 if name in queries.SIZES or not _has_special(types, args, kwargs):
-                    result = self._normalize(func, name, args, kwargs)
+                    with self.options.unobserved():
+                        result = self._normalize(func, name, args, kwargs)
                 if result is NotImplemented:
                     result = self._record_as_written(func, name, args, kwargs)
             except Exception as error:

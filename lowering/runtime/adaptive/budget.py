@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
-from lowering.runtime.adaptive.forms import History
+from lowering.runtime.adaptive.forms import History, Values
 from lowering.runtime.adaptive.learned import Cause, Miss
 
 FIRST_BUILDS = 16  # after these, the calls between two builds double each time
 FIRST_PAUSE = 64
-BUILDS_BY_CAUSE = {Cause.CALL: 8, Cause.BRANCH: 3, Cause.NUMBER: 0}  # for calls of one form
+# For calls of one form.
+BUILDS_BY_CAUSE = {Cause.CALL: 8, Cause.THRESHOLD: 6, Cause.BRANCH: 3, Cause.NUMBER: 0}
 
 
 @dataclass(eq=False)
@@ -20,7 +21,7 @@ class Account:
     """What has been tried for the calls of one form."""
 
     form: Hashable
-    history: History = field(default_factory=History)
+    history: History
     builds: Counter[Cause] = field(default_factory=Counter)
     given_up: Miss | None = None
     may_retry: Callable[[], bool] = bool  # whether the model has changed since
@@ -34,10 +35,11 @@ class Budget:
 
     def __init__(self) -> None:
         self._accounts: dict[Hashable, Account] = {}
+        self._values: Values = {}
         self._spent = self._next_call = 0
 
     def account(self, form: Hashable) -> Account:
-        return self._accounts.get(form) or Account(form)
+        return self._accounts.get(form) or Account(form, History(self._values))
 
     def objection(self, account: Account, miss: Miss | None, calls: int) -> Miss | None:
         """Why nothing may be built for this call."""
@@ -54,6 +56,8 @@ class Budget:
         """For a build, or an attempt that failed on a call that eager takes."""
         self._accounts[account.form], account.given_up = account, None
         account.builds.update([miss.cause] if miss else [])
+        if miss and miss.cause is Cause.THRESHOLD:  # as when a window fills: each side is of use
+            return
         self._spent += 1
         if self._spent >= FIRST_BUILDS:
             self._next_call = calls + FIRST_PAUSE * 2 ** (self._spent - FIRST_BUILDS)

@@ -21,12 +21,15 @@ from acc.traced import TracedModule
 from passes.optimize import caches
 from passes.shapes.dynamic import FreeSizes
 
-VALUES_TO_FREE = 3  # a number with two values is often a flag, which a graph does better to know
+# A number with two values is often a flag, which a graph does better to know. A length is no flag.
+VALUES_TO_FREE = 3
 MAX_FREE_NUMBERS = 256
 WIDENINGS = 3  # after this many sizes have come free one at a time, all do
 MAX_TEXTS = 6
 _COMPARABLE = (slice, range, set, frozenset, torch.memory_format, torch.layout)
 _DTYPES = {int: torch.int64, float: torch.float64}
+
+Values = dict[structure.Path, set[str]]  # that each number has had
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,14 @@ class Call:
             if cls in _DTYPES:
                 found.numbers[path] = value
             elif (parts := structure.children(value)) is not None:
+                found.note_lengths(parts, path)
                 return cls, *((key, outline(part, (*path, key))) for key, part in parts.items())
             elif not callable(value):
                 found.objects.append(value)
             return cls
 
         given = (*enumerate(self.args), *self.kwargs.items())
+        found.note_lengths(dict(given), ())
         found.form = tuple((key, outline(value, (key,))) for key, value in given)
         return found
 
@@ -64,6 +69,12 @@ class Description:
     numbers: dict[structure.Path, Any] = field(default_factory=dict)  # from a position or keyword
     texts: list[str] = field(default_factory=list)
     objects: list[Any] = field(default_factory=list)  # that the tracer cannot look into
+    lengths: set[structure.Path] = field(default_factory=set)  # ints that are a neighbour's size
+
+    def note_lengths(self, parts: dict[Any, Any], path: structure.Path) -> None:
+        tensors = (x for x in parts.values() if isinstance(x, Tensor) and not x.is_nested)
+        sizes = {size for tensor in tensors for size in tensor.shape if size > 1}
+        self.lengths |= {(*path, key) for key, n in parts.items() if type(n) is int and n in sizes}
 
 
 class Baggage:
@@ -94,16 +105,22 @@ class Baggage:
 class History:
     """Of the calls of one form that something was built for."""
 
-    _values: dict[structure.Path, set[str]] = field(default_factory=dict)
+    _in_any_form: Values  # so a prompt tells of the steps that follow it
+    _values: Values = field(default_factory=dict)
+    _free_numbers: set[structure.Path] = field(default_factory=set)
     _shapes: list[tuple[int, ...]] = field(default_factory=list)
     _free: frozenset[tuple[int, int]] = frozenset()
     _widenings: int = 0
 
-    def free_numbers(self, numbers: dict[structure.Path, Any]) -> FreeNumbers:
-        for path, value in numbers.items():
-            self._values.setdefault(path, set()).add(repr(value))
-        paths = [path for path in numbers if len(self._values[path]) >= VALUES_TO_FREE]
-        return FreeNumbers.of({path: numbers[path] for path in paths[:MAX_FREE_NUMBERS]})
+    def free_numbers(self, call: Description) -> FreeNumbers:
+        for path, value in call.numbers.items():
+            own, all_ = (each.setdefault(path, set()) for each in (self._values, self._in_any_form))
+            own.add(repr(value))
+            all_.add(repr(value))
+            if len(own) >= VALUES_TO_FREE or (len(all_) > 1 and path in call.lengths):
+                self._free_numbers.add(path)
+        paths = [path for path in call.numbers if path in self._free_numbers]
+        return FreeNumbers.of({path: call.numbers[path] for path in paths[:MAX_FREE_NUMBERS]})
 
     def free_sizes(self, graph: TracedModule, numbers: FreeNumbers) -> FreeSizes:
         convention, skipped = graph.convention, len(numbers.paths)

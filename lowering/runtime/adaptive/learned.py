@@ -24,6 +24,7 @@ from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Program, Variant, WeightError
 from lowering.runtime.verify import may_draw
 from passes.core import derived
+from passes.optimize import caches
 
 MAX_PINNED_NUMBERS, MAX_VALUE_GUARDS, MAX_NODES = 16, 256, 50_000  # of one variant
 
@@ -33,6 +34,7 @@ class Cause(enum.Enum):
 
     CALL = enum.auto()  # other arguments, sizes or settings: another variant may serve
     MODEL = enum.auto()  # the model has changed
+    THRESHOLD = enum.auto()  # Python would go another way on a number among the arguments
     BRANCH = enum.auto()  # Python would go another way on a tensor's value
     NUMBER = enum.auto()  # Python took a number from a tensor, and it is another: there is no end
     EAGER = enum.auto()  # the call is eager's, whatever is built
@@ -69,7 +71,7 @@ class Learned:
         numbers.loosen(variant.convention)
         graph = variant.code.built.optimized
         _require_repeatable(graph)
-        self.value_guards = _value_guards(graph)
+        self.value_guards = _value_guards(graph, len(numbers.paths))
         self._generators = _generators_of(graph)
         self._defaults = torch.get_default_dtype(), ambient.default_devices()
         self._dense_inputs = _inputs_that_set_a_layout(graph)
@@ -141,13 +143,18 @@ def _require_repeatable(graph: TracedModule) -> None:
             raise TraceError(what, facts.source[node])
 
 
-def _value_guards(graph: TracedModule) -> dict[str, Cause]:
+def _value_guards(graph: TracedModule, free_numbers: int) -> dict[str, Cause]:
     """By their lines, as their errors give them."""
-    causes = {}
-    for node in graph.graph.find_nodes(op="call_function", target=acc_ops.guard):
-        if node in facts.from_values:
+    causes, from_tensors = {}, set[Any]()
+    for node in (node for node in graph.graph.nodes if node in facts.from_values):
+        sources = (x for x in node.all_input_nodes if metadata.is_tensor(x))
+        reads_one = any(facts.input_index.get(x, free_numbers) >= free_numbers for x in sources)
+        if reads_one or not from_tensors.isdisjoint(node.all_input_nodes):
+            from_tensors.add(node)
+        if node.target is acc_ops.guard:
+            branch = Cause.BRANCH if node in from_tensors else Cause.THRESHOLD
             is_branch = isinstance(node.kwargs["expected"], bool)
-            causes[str(node.kwargs["at"])] = Cause.BRANCH if is_branch else Cause.NUMBER
+            causes[str(node.kwargs["at"])] = branch if is_branch else Cause.NUMBER
     return causes
 
 
@@ -169,4 +176,5 @@ def _inputs_that_set_a_layout(graph: TracedModule) -> list[int]:
     if not any(map(is_permuted, graph.graph.output_node().all_input_nodes)):
         return []
     inputs = (node for node in graph.graph.nodes if node in facts.input_index)
-    return [facts.input_index[node] for node in inputs if is_permuted(node)]
+    grown = caches.appends(graph.graph)  # whose layout is their own
+    return [facts.input_index[node] for node in inputs if is_permuted(node) and node not in grown]

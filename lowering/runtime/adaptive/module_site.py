@@ -167,7 +167,8 @@ class ModuleSite(Site):
         with plain():
             try:
                 sample = list(plan.numbers.arguments(call)), call.kwargs
-                traced = making.trace(function, *sample, Options(observer=observer))
+                options = Options(observer=observer, unobserved=outside_effects.overlooked)
+                traced = making.trace(function, *sample, options)
             except Exception as error:
                 reads.settle(written=False)
                 miss = Miss.of(Cause.CALL, error)

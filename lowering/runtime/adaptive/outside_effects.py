@@ -61,6 +61,18 @@ def forbidden() -> Iterator[None]:
             previous.enable()
 
 
+@contextlib.contextmanager
+def overlooked() -> Iterator[None]:
+    """Watching each of the tracer's own calls would double its time."""
+    if is_watching := sys.getprofile() is _on_event:
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_watching:
+            sys.setprofile(_on_event)
+
+
 def _on_event(frame: FrameType, event: str, function: Any) -> None:
     if event == "c_call":
         if _is_users(frame.f_code) and (function in _AMBIENT or _is_effect(_home_of(function))):

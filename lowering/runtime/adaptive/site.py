@@ -131,7 +131,7 @@ class Site(abc.ABC):
         built: Learned | Failure | None = None
         with _BUILDING.held(wait=False) as is_free:
             if is_free and misses.keys() >= {*self.learned}:
-                plan = Plan(form, account.history, account.history.free_numbers(described.numbers))
+                plan = Plan(form, account.history, account.history.free_numbers(described))
                 with making.without_collections(), at_work(f"building {self.name}"):
                     built = self.build(subject, call, plan)
                 if isinstance(built, Learned):
