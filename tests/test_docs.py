@@ -51,6 +51,11 @@ def test_a_pages_examples_run(page, tmp_path):
         run(tmp_path, "-m", "lowering.cli", *command)
 
 
+def test_a_killed_ray_worker_loses_no_row(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    run(ROOT, "-m", "tests.support.killed_worker", tmp_path)
+
+
 def test_links_lead_to_files():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text(encoding="utf-8")):
