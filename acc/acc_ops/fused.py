@@ -1,8 +1,7 @@
 """Ops that only passes create: a product with its epilogue, `activation(product + residual)`.
 
 `activation` is the name of a pointwise op and its other arguments, such as
-`("hardtanh", {"min_val": 0, "max_val": 6})`. A narrow op first rounds its input and its weight
-to a `format` of `acc.ir.rounding`.
+`("hardtanh", {"min_val": 0, "max_val": 6})`.
 """
 
 from __future__ import annotations
@@ -14,7 +13,6 @@ from torch import Tensor
 
 from acc.acc_ops._arguments import Ints
 from acc.ir.registry import acc_op, op_named
-from acc.ir.rounding import Quantized, rounding_of
 
 Activation = tuple[str, dict[str, Any]]
 
@@ -57,34 +55,3 @@ def fused_linear(
     activation: Activation | None = None,
 ) -> Tensor:
     return _epilogue(F.linear(input, weight, bias), residual, activation)
-
-
-def _rounded(
-    format: str, input: Tensor, dims: Ints, weight: Tensor, bias: Tensor | None
-) -> tuple[Quantized, Quantized]:
-    """The input, with one scale along `dims`, and the weight, with one for each output."""
-    if (
-        weight.dim() < 2
-        or not weight.numel()
-        or not (bias is None or bias.shape == weight.shape[:1])
-    ):
-        raise ValueError("a narrow layer needs a matrix of weights, and one bias for each output")
-    rounding = rounding_of(format)
-    within_an_output = tuple(range(1, weight.dim()))
-    return rounding.activations(input, tuple(dims)), rounding.weights(weight, within_an_output)
-
-
-@acc_op()
-def narrow_linear(
-    *,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    format: str,
-    residual: Tensor | None = None,
-    activation: Activation | None = None,
-) -> Tensor:
-    """Each row has a scale."""
-    x, w = _rounded(format, input, (-1,), weight, bias)
-    product = F.linear(x.codes, w.codes) * w.scale.view(-1) * x.scale
-    return _epilogue(product if bias is None else product + bias, residual, activation)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from acc.acc_ops._arguments import Ints
 from acc.acc_ops.fused import Activation, _epilogue
-from acc.ir import filters, rounding, winograd
+from acc.ir import encodings, filters, rounding, winograd
 from acc.ir.registry import acc_op
 
 
@@ -25,7 +25,7 @@ def _convolved(
     convolve = F.conv1d if axes == 1 else F.conv2d
     if rounding.is_off() or input.is_meta or not input.numel():
         return convolve(input, weight, bias, **window)
-    parts, channels = filters.encoded(format, weight), (-1, *[1] * axes)
+    parts, channels = encodings.encoded(format, weight), (-1, *[1] * axes)
     if tile:
         points = winograd.Int16Filters.of(parts.decoded(weight.shape).to(input.dtype), tile)
         product = points.convolved(input.reshape(-1, *input.shape[-3:]), window["padding"])

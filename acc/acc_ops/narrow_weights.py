@@ -1,12 +1,18 @@
-"""A weight as a narrow layer sees it. Only passes create these ops, and they run at load time."""
+"""Ops on a weight in a `format` of `acc.ir.encodings`. Only passes create them."""
 
 from __future__ import annotations
 
+import torch.nn.functional as F
 from torch import Tensor
 
-from acc.ir import filters
+from acc.acc_ops.fused import Activation, _epilogue
+from acc.ir import encodings, rounding
 from acc.ir.registry import acc_op
-from acc.ir.rounding import is_off, rounding_of
+
+
+def _require_a_matrix(weight: Tensor) -> None:
+    if weight.dim() != 2 or not weight.numel():
+        raise ValueError("a narrow layer needs a matrix of weights")
 
 
 @acc_op()
@@ -14,7 +20,38 @@ def rounded_weight(*, weight: Tensor, format: str) -> Tensor:
     """The values that a narrow layer of that format multiplies by."""
     if weight.dim() < 2 or not weight.numel():
         raise ValueError("a narrow layer needs a matrix of weights")
-    if weight.dim() > 2 and not is_off():
-        return filters.encoded(format, weight).decoded(weight.shape).to(weight.dtype)
-    codes, scale = rounding_of(format).weights(weight, tuple(range(1, weight.dim())))
-    return codes * scale
+    if rounding.is_off():
+        return weight.clone()
+    decoded: Tensor = encodings.encoded(format, weight).decoded(weight.shape)
+    return decoded.to(weight.dtype)
+
+
+@acc_op()
+def narrow_linear(
+    *,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    format: str,
+    residual: Tensor | None = None,
+    activation: Activation | None = None,
+) -> Tensor:
+    """As `fused_linear`. Each row of the input is rounded alone."""
+    _require_a_matrix(weight)
+    if input.shape[-1:] != weight.shape[1:] or not (bias is None or bias.shape == weight.shape[:1]):
+        raise ValueError("a narrow layer needs a weight for each input, and a bias for each output")
+    if rounding.is_off():
+        product = F.linear(input, weight)
+    else:
+        product = encodings.encoded(format, weight).product(input)
+    return _epilogue(product if bias is None else product + bias, residual, activation)
+
+
+@acc_op()
+def narrow_embedding(*, input: Tensor, weight: Tensor, format: str) -> Tensor:
+    """In bf16 or int8."""
+    _require_a_matrix(weight)
+    if rounding.is_off():
+        return F.embedding(input, weight)
+    rows: Tensor = encodings.encoded(format, weight).rows(input, weight.shape[1])
+    return rows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -41,21 +41,6 @@ class Int8Filters(NamedTuple):
 
     def decoded(self, shape: Sequence[int]) -> Tensor:
         return self.codes * self.scale
-
-
-class Bf16Filters(NamedTuple):
-    values: Tensor
-
-    @classmethod
-    def of(cls, weight: Tensor) -> Bf16Filters:
-        return cls(weight.bfloat16())
-
-    def decoded(self, shape: Sequence[int]) -> Tensor:
-        return self.values.float()
-
-
-def encoded(format: str, weight: Tensor) -> Any:
-    return (Bf16Filters if format == "bf16" else Int8Filters).of(weight)
 
 
 def _int8_filters(weight: Tensor) -> Quantized:

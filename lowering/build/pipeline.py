@@ -102,12 +102,16 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
         if settings.tunings:
             manager.insert(calibrate_layers(settings.tunings))
     if backend.widens_halves and backend.format_for and settings.precision not in ("fp32", "bf16"):
-        choose = functools.partial(_format_for, backend, replace(settings, precision="bf16"))
-        manager.insert(narrow_layers(choose, only=widening.was_bfloat16))
+        choose = functools.partial(_own_format, backend, settings)
+        manager.insert(narrow_layers(choose, only=lambda layer: bool(widening.own_format(layer))))
     if settings.edit_passes is not None:
         settings.edit_passes(manager)
     manager.insert(prepare_outputs)
     return manager
+
+
+def _own_format(backend: Backend, settings: Settings, layer: fx.Node) -> Choice:
+    return _format_for(backend, replace(settings, precision=widening.own_format(layer)), layer)
 
 
 def _format_for(backend: Backend, settings: Settings, layer: fx.Node) -> Choice:

@@ -20,6 +20,7 @@ from lowering.build.pipeline import Built
 from passes.core import analysis
 
 # The dims of an operand that each element of a product sums over.
+_LOOKUPS = (acc_ops.embedding, acc_ops.narrow_embedding)
 _DEPTHS = {"weight": slice(1, None), "other": slice(-2, -1), "key": slice(-2, -1)}
 _PATIENCE = 2.0  # seconds before a build shows itself
 
@@ -80,7 +81,7 @@ def work_of(node: fx.Node) -> int:
     elements = max(math.prod(metadata.of_tensor(node).shape), 1)
     for name, depth in _DEPTHS.items():
         operand = analysis.argument(node, name)
-        if metadata.is_tensor(operand) and node.target is not acc_ops.embedding:
+        if metadata.is_tensor(operand) and node.target not in _LOOKUPS:
             if name != "other" or node.target is acc_ops.matmul:
                 return elements * max(math.prod(metadata.of_tensor(operand).shape[depth]), 1)
     return elements

@@ -332,7 +332,9 @@ def _layers() -> _Calls:
         along = {name: value[:1] for name, value in plain.items() if isinstance(value, tuple)}
         line = {"input": x(N, 4, 9), "weight": w(6, 4, 3), **plain, **along}
         yield "narrow_conv1d", line | {"format": format}
-    for format in ("bf16", "int8", "int4"):
+        table = {"weight": w(6, 70), "format": format}
+        yield "narrow_embedding", {"input": ints(N, 3, below=6), **table}
+    for format in ("fp16", "bf16", "int8", "int4"):
         yield "narrow_linear", {"input": _ROWS, "weight": w(70, 7), "bias": w(70), "format": format}
         yield "rounded_weight", {"weight": x(70, 7), "format": format}
     yield (

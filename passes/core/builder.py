@@ -213,7 +213,8 @@ def _result_dtype(node: fx.Node, index: int) -> Any:
         return analysis.dtype_of(tensors[0]).to_real()
     if node.target in _FIXED_DTYPES:
         return _FIXED_DTYPES[node.target]
-    operand = node.kwargs["weight"] if node.target is acc_ops.embedding else tensors[0]
+    is_lookup = node.target in (acc_ops.embedding, acc_ops.narrow_embedding)
+    operand = node.kwargs["weight"] if is_lookup else tensors[0]
     return analysis.dtype_of(operand)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,19 @@ from passes.core.manager import Pass
 from passes.core.rewrite import require, rewrite_pass, rule
 from passes.shapes.inference import shape_of
 
-NARROW_OPS = (ops.narrow_linear, ops.narrow_conv1d, ops.narrow_conv2d)
+NARROW_OPS = (ops.narrow_linear, ops.narrow_conv1d, ops.narrow_conv2d, ops.narrow_embedding)
 _NARROWED = {
     **dict.fromkeys((ops.linear, ops.fused_linear), ops.narrow_linear),
     ops.conv1d: ops.narrow_conv1d,
     **dict.fromkeys((ops.conv2d, ops.fused_conv2d), ops.narrow_conv2d),
+    ops.embedding: ops.narrow_embedding,
 }
 Choice = str | dict[str, Any]  # a format, or all the arguments that the narrow op adds
+_LEAST_TABLE = 2**20  # weights. A smaller embedding would save too little to be worth its error
+
+
+def _is_large(table: fx.Node) -> bool:
+    return analysis.is_constant(table) and math.prod(shape_of(table)) >= _LEAST_TABLE
 
 
 def narrow_layers(
@@ -32,7 +39,9 @@ def narrow_layers(
     def narrow(root: fx.Node, **layer: Any) -> Any:
         if analysis.is_constant(root) or not only(root):
             return None
-        weight, bias = layer["weight"], layer["bias"]
+        weight, bias = layer["weight"], layer.get("bias")
+        if root.target is ops.embedding and not _is_large(weight):
+            return None
         require(analysis.dtype_of(root) == torch.float32, "it is not float32")
         require(analysis.is_constant(weight), "its weight is computed at run time")
         is_plain = len(shape_of(weight)) > 1 and analysis.is_dense(weight)

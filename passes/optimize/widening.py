@@ -183,14 +183,17 @@ widen_bfloat16 = Pass("widen_bfloat16", _widen_bfloat16, needs=("functionalize",
 widen_products = Pass("widen_products", _widen_products, needs=("functionalize",))
 
 
-def was_bfloat16(layer: fx.Node) -> bool:
-    """Whether the model has this float32 layer in bfloat16."""
+def own_format(layer: fx.Node) -> str | None:
+    """The 16-bit format that the model has this float32 layer in, if it is in one."""
 
-    def is_widened(weight: Any) -> bool:
+    def was(half: torch.dtype, weight: Any) -> bool:
         if is_call(weight, ops.cat):
-            return all(map(is_widened, argument(weight, "tensors")))
+            return all(was(half, part) for part in argument(weight, "tensors"))
         if not isinstance(weight, fx.Node) or is_call(weight, ops.to_dtype):
-            return weight is not None and derived.widened_from.get(weight) == torch.bfloat16
-        return is_widened(argument(weight, "input"))  # through what has been folded into it
+            return weight is not None and derived.widened_from.get(weight) == half
+        return was(half, argument(weight, "input"))  # through what has been folded into it
 
-    return is_widened(argument(layer, "weight"))
+    weight = argument(layer, "weight")
+    if was(torch.bfloat16, weight):
+        return "bf16"
+    return "fp16" if len(symbolic(weight).shape) == 2 and was(torch.float16, weight) else None

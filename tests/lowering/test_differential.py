@@ -17,7 +17,10 @@ IN_NO_GRAPH = {
     "onnx": {"tuple_construct", "fused_conv2d", "fused_linear"},
     "reference": {"tuple_construct", "nms_mask"},
 }
-ONLY_WITH_A_PRECISION = {"rounded_weight", "narrow_linear", "narrow_conv1d", "narrow_conv2d"}
+ONLY_WITH_A_PRECISION = {
+    "rounded_weight",
+    *(f"narrow_{op}" for op in ("linear", "conv1d", "conv2d", "embedding")),
+}
 
 
 @pytest.mark.parametrize(("turn", "backend"), list(enumerate(IN_NO_GRAPH)))

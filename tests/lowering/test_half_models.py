@@ -73,7 +73,12 @@ def test_float16_overflows_as_in_eager():
 
 @pytest.mark.parametrize(
     ("dtype", "precision", "format", "most_bytes"),
-    [(BF16, None, "bf16", 2.1), (BF16, "int8", "int8", 1.2), (FP16, "int4", "int4", 0.8)],
+    [
+        (BF16, None, "bf16", 2.1),
+        (FP16, None, "fp16", 2.1),
+        (BF16, "int8", "int8", 1.2),
+        (FP16, "int4", "int4", 0.8),
+    ],
 )
 def test_packed_weights_are_narrow(dtype, precision, format, most_bytes, tmp_path):
     model, x = mlp(dtype), torch.randn(7, 64).to(dtype)

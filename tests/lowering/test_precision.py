@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from acc import acc_ops
-from acc.errors import VerificationError
+from acc.errors import RunError, VerificationError
 from lowering import compare, load, lower, optimize, stats
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder
 from lowering.backends.cpu.headers import KERNELS
 from lowering.loops.ops.pointwise import activated
+from lowering.runtime.module import parts_of
 
 ERRORS = {"bf16": 0.01, "int8": 0.03, "int4": 0.25}
 
@@ -36,20 +37,15 @@ def formats(lowered):
     return [layer.format for layer in lowered.report.layers]
 
 
-def where_it_can(precision):
-    lacks = precision == "bf16" and toolchain.toolchain().vectors.speedups["bf16"] == 1
-    return "fp32" if lacks else precision
-
-
 @pytest.mark.parametrize("precision", ERRORS)
 def test_linear_layers_are_narrow_and_close(precision):
     model, x = mlp(), torch.randn(7, 48)
     lowered = lower(model, x, precision=precision, fallback=False)
-    assert formats(lowered) == [where_it_can(precision)] * 2
+    assert formats(lowered) == [precision] * 2
     assert lowered(x).dtype == torch.float32
     assert error(lowered(x), model(x)) < ERRORS[precision]
     assert compare(model, lowered, [x])
-    assert bool(compare(model, lowered, [x], tolerance=1e-5)) == (formats(lowered)[0] == "fp32")
+    assert not compare(model, lowered, [x], tolerance=1e-5)
 
 
 def test_the_report_gives_each_layers_format_and_why_one_is_wide():
@@ -72,6 +68,27 @@ def test_a_result_is_free_of_its_batch_and_what_is_not_finite_stays_so(make, sha
     assert torch.equal(together[3:4], lowered(x[3:4]))
     assert not together[2][~model(x)[2].isfinite()].isfinite().any()
     assert together[2].isnan().any()
+
+
+def test_a_few_huge_inputs_do_not_cost_the_others_their_accuracy():
+    model, x = nn.Linear(512, 64, bias=False), torch.randn(7, 512)
+    x[:, 100], model.weight.data[:, 100] = 300, 0
+    assert error(lower(model, x, precision="int8")(x), model(x)) < 0.025
+
+
+@pytest.mark.parametrize(("precision", "table"), [("bf16", "bf16"), ("int4", "int8")])
+def test_a_large_embedding_is_narrow_and_shares_its_copy_with_the_head(precision, table):
+    layers = nn.Embedding(11000, 128), nn.Linear(128, 128), nn.Linear(128, 11000, bias=False)
+    model, tokens = nn.Sequential(*layers), torch.tensor([[10999, 0, 17]])
+    model[2].weight = model[0].weight
+    lowered = lower(model, tokens, precision=precision, fallback=False)
+    assert formats(lowered) == [table, precision, table]
+    assert error(lowered(tokens), model(tokens)) < ERRORS[precision]
+    one_copy = model[0].weight.numel() * (2 if table == "bf16" else 1)
+    (builder,) = parts_of(lowered)[1].stitched.builders
+    assert one_copy < builder._executable.weight_bytes < 1.1 * one_copy
+    with pytest.raises(RunError, match="out of range"):
+        lowered(tokens + 1)
 
 
 def test_saving_refitting_and_changed_weights(tmp_path):
@@ -108,12 +125,12 @@ def test_a_deep_model_is_verified_though_its_roundings_drift():
 
 @pytest.mark.parametrize("sample", [torch.randn, torch.zeros])
 def test_verify_finds_a_kernel_that_is_off_by_less_than_the_rounding(sample, monkeypatch):
-    layer = CpuBuilder.layer
+    launch = CpuBuilder.launch
 
     def slightly_wrong(*args, **kwargs):
-        return activated(layer(*args, **kwargs), ("leaky_relu", {"negative_slope": 0.99}))
+        return [activated(*launch(*args, **kwargs), ("leaky_relu", {"negative_slope": 0.99}))]
 
-    monkeypatch.setattr(CpuBuilder, "layer", slightly_wrong)
+    monkeypatch.setattr(CpuBuilder, "launch", slightly_wrong)
     model = nn.Sequential(nn.Linear(48, 80, bias=False), nn.Linear(80, 32, bias=False))
     with pytest.raises(VerificationError, match="same narrow graph in PyTorch: narrow_linear"):
         lower(model, sample(7, 48), precision="int4")

@@ -10,10 +10,12 @@ from acc.acc_ops import (
     grouped_mm,
     narrow_conv1d,
     narrow_conv2d,
+    narrow_embedding,
     narrow_linear,
     nms_mask,
     rfft_pairs,
 )
+from acc.ir import mixing
 
 
 def image(*shape):
@@ -159,26 +161,44 @@ def narrow(format, x, *shape, **given):
     return (lambda x: op(input=x, **options | given)), x
 
 
+def unmixed(chunks):
+    """The rows that mixing turns into these, if all the inputs have weights of one size."""
+    rows = torch.as_tensor(chunks).float()
+    return mixing.unmixed_weights(rows, mixing.factors_for(torch.ones(rows.shape[-1])))
+
+
+def worst_rows(chunks):
+    """Among themselves, these bring each bound on a kernel's 16-bit sums to its limit."""
+    places = torch.arange(64 * chunks)
+    rows = torch.stack([places % 32 < count for count in (1, 2, 6, 32)])
+    return unmixed(torch.cat([rows * 1, rows * -1]))
+
+
 def extreme_rows(features):
-    """The first two, against weights of one size, would saturate a sum of two products."""
-    rows = torch.randn(11, features)
+    rows = torch.randn(13, features)
     rows[0], rows[1], rows[2], rows[3] = 1, -1, 0, rows[3].abs()
     rows[4] *= 1e30
     rows[5] *= 1e-30
-    rows[6] = torch.arange(features) % 509 / 2  # each odd one is a tie
+    rows[6] = torch.arange(features) % 509 / 2
     rows[7, -1], rows[8, 0], rows[9, 17] = math.nan, math.inf, -math.inf
+    rows[10, 70], rows[11, :64] = 1e4, 0
     return rows
+
+
+def narrow_table(format, rows, features):
+    weight, indices = torch.randn(rows, features), torch.arange(rows).flip(0)[::3].contiguous()
+    return (lambda at: narrow_embedding(input=at, weight=weight, format=format)), indices
 
 
 def narrow_layers():
     relu, gelu = ("relu", {}), ("gelu", {"approximate": "none"})
-    for format in ("bf16", "int8", "int4"):
+    for format in ("fp16", "bf16", "int8", "int4"):
         for rows, features, out in (
             (1, 7, 1),
             (5, 3, 17),
             (13, 301, 70),
             (251, 9, 45),
-            (2, 64, 32),
+            (2, 128, 167),
         ):
             yield narrow(format, torch.randn(rows, features), out, features)
         yield narrow(format, torch.randn(3, 5, 19), 37, 19, bias=None, activation=gelu)
@@ -186,6 +206,11 @@ def narrow_layers():
         weight = torch.randn(21, 515)
         weight[0], weight[1], weight[2], weight[3, 5] = 1, -1, 0, math.nan
         yield narrow(format, extreme_rows(515), 21, 515, weight=weight, bias=None)
+    for format in ("int8", "int4"):
+        weight = torch.cat([worst_rows(2), unmixed(torch.eye(128))])
+        yield narrow(format, worst_rows(2), *weight.shape, weight=weight, bias=None)
+    for format in ("bf16", "int8"):
+        yield narrow_table(format, 37, 75)
 
 
 def each_kernel():

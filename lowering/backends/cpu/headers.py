@@ -11,7 +11,7 @@ from typing import Any
 
 KERNELS = Path(__file__).with_name("kernels")
 # Folders that are built only for a program with a kernel of such a name.
-_OPTIONAL = {"narrow": r"(bf16|int\d)(_.*)?", "narrow_conv": r"(conv|winograd)_(bf16|int\d+)"}
+_OPTIONAL = {"narrow": r"(fp16|bf16|int\d)(_.*)?", "narrow_conv": r"(conv|winograd)_(bf16|int\d+)"}
 _POINTER = "*"
 _PACKING = {_POINTER: "P", "int64_t": "q"}
 

@@ -265,6 +265,12 @@ def _bags(env: ShapeEnv, indices: Shaped, weight: Shaped, offsets: Any, options:
     return bags
 
 
+@rule("narrow_embedding")
+def _narrow_embedding(env: ShapeEnv, *, input: Shaped, weight: Shaped, format: str) -> Shaped:
+    require_at_least(env, 1, "a size of the weight", weight.shape)
+    return _embedding(env, input=input, weight=weight)
+
+
 @rule("embedding_bag")
 def _embedding_bag(
     env: ShapeEnv, *, input: Shaped, weight: Shaped, offsets: Any, **options: Any

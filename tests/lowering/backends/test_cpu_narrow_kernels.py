@@ -7,7 +7,7 @@ import torch
 
 from lowering import lower, profile
 from tests.support import emulation, races, standalone
-from tests.support.odd_layers import OddLayers, narrow, narrow_layers
+from tests.support.odd_layers import OddLayers, narrow, narrow_layers, worst_rows
 
 SANITIZERS = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
@@ -45,17 +45,15 @@ def packed_for():
 def test_the_native_form_on_any_number_of_threads(threads):
     model, lowered = lowered_layers(narrow_layers())
     names = {kernel.name for kernel in profile(lowered, model.inputs, repeat=1).kernels}
-    assert names >= {"bf16", "int8", "int4"}
+    assert names >= {"fp16", "bf16", "int8", "int4", "bf16_lookup", "int8_lookup"}
     for count in (1, 2, 3, 8):
         threads(count)
         assert_right(model, lowered)
 
 
 def test_the_longest_sum_of_integers_does_not_overflow():
-    x, weight = torch.ones(2, 2**16), torch.ones(2, 2**16)
-    x[1], weight[1] = -1, -1
-    model, lowered = lowered_layers([narrow("int8", x, *weight.shape, weight=weight, bias=None)])
-    torch.testing.assert_close(lowered(*model.inputs)[0], x @ weight.T)
+    x = worst_rows(2**10)[3::4].clone()
+    assert_right(*lowered_layers([narrow("int8", x, *x.shape, weight=x.clone(), bias=None)]))
 
 
 @pytest.mark.parametrize("form", ["portable", "avx2", "avxvnni", "avx512", "avx512bf16"])

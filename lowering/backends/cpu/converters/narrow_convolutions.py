@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from acc import acc_ops as ops
-from acc.ir import filters
+from acc.ir import encodings, filters
 from acc.ir.winograd import Int16Filters
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.converters import costs, layers
@@ -118,7 +118,7 @@ def _packed(codes: Tensor, scale: Tensor, format: str, run: int, panel: int) -> 
 
 
 def _rounded_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
-    parts = filters.encoded(format, weight)
+    parts = encodings.encoded(format, weight)
     return _packed(parts[0], parts[-1], format, run, panel)
 
 
@@ -128,7 +128,7 @@ def _whole_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
 
 def _winograd_panels(weight: Tensor, format: str, m: int, panel: int) -> Tensor:
     codes, scale, factors = Int16Filters.of(
-        filters.encoded(format, weight).decoded(weight.shape), m
+        encodings.encoded(format, weight).decoded(weight.shape), m
     )
     points = torch.cat([scale.view(torch.int32), codes.to(torch.int16).view(torch.int32)], 2)
     panels = _panels(points.transpose(0, 1).flatten(1), panel)

@@ -66,10 +66,8 @@ typedef struct {
 //                pixel's channels are whole steps. In int16, the input is whole
 // acc_winograd_int16
 //                as acc_winograd, but a factor for each channel comes first, in whole cache lines
-// acc_bf16, acc_int8, acc_int4
-//                weights as in narrow/narrow.h, for one group and no z
-extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise, acc_bf16, acc_int8,
-    acc_int4, acc_conv_bf16, acc_conv_int16, acc_conv_int8, acc_winograd_int16;
+extern const acc_kernel acc_conv, acc_linear, acc_winograd, acc_depthwise, acc_conv_bf16,
+    acc_conv_int16, acc_conv_int8, acc_winograd_int16;
 typedef struct {
   acc_view input;             // [batch][z][y][x][channel]
   acc_view residual, output;  // [pixel][channel]; they may be the same memory
@@ -94,6 +92,25 @@ typedef struct {
   int64_t panel;  // or 0, if groups have one channel and the weights are as for acc_depthwise
   acc_epilogue epilogue;
 } acc_transposed_job;
+
+// output = epilogue(clamp(input weights' + bias + residual, low, high)), in a narrow format.
+extern const acc_kernel acc_fp16, acc_bf16, acc_int8, acc_int4;
+typedef struct {
+  acc_view input, residual, output;  // [row][feature]; the last two may be the same memory
+  acc_view weights, bias;            // as in narrow/narrow.h
+  int64_t rows, inputs, outputs;     // only the rows may be 0
+  float low, high;
+  acc_epilogue epilogue;
+} acc_narrow_job;
+
+// The rows of a narrow table that the indices name.
+extern const acc_kernel acc_bf16_lookup, acc_int8_lookup;
+typedef struct {
+  acc_view table;    // as in narrow/narrow.h
+  acc_view indices;  // int64, all in range
+  acc_view output;   // [index][feature]
+  int64_t count, features;
+} acc_lookup_job;
 
 // Products of matrices that are both computed at run time.
 extern const acc_kernel acc_matmul;

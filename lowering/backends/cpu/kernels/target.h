@@ -38,15 +38,8 @@
 #define ACC_BF16
 #endif
 
-// Roughly how many times as fast as fp32's the tile of each narrow format is.
-#if defined(ACC_VNNI) || (defined(ACC_NEON) && defined(__ARM_FEATURE_DOTPROD))
-#define INT8_SPEEDUP 4
-#elif defined(ACC_AVX2) || (defined(ACC_AVX512) && defined(__AVX512BW__))
-#define INT8_SPEEDUP 1.5
-#else
-#define INT8_SPEEDUP 1
-#endif
-// Likewise for convolutions, whose int8 inputs are unsigned. On AVX2, Zen gains more than Intel.
+// Roughly how many times as fast as fp32's each tile of a narrow convolution is. On AVX2, Zen gains
+// more than Intel.
 #if defined(ACC_VNNI)
 #define UINT8_SPEEDUP 4
 #define INT16_SPEEDUP 2

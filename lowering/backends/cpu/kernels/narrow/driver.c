@@ -1,200 +1,294 @@
-// A linear layer or a convolution in any narrow format.
+// A linear layer in any narrow format.
 //
-// The team first narrows the input, with its padding made real. Then each block of output pixels
-// passes over each panel. Integers have a scale for each pixel if the kernel sees one pixel, and
-// otherwise for each image.
+// The rows are cut into tiles, and those into blocks, which pass over each strip of weights. A
+// thread narrows a block for itself and waits for nobody, unless several threads would each narrow
+// the same tiles. Then the team narrows them all first.
 #include "narrow.h"
 
+#define PANEL 64  // outputs that a thread takes at a time, with many rows
 #define BLOCK_ROWS 240
-#define LINE_WORDS 16
-#define RUN_FLOATS 2048  // of pixels whose scales are found together, so that the divisions overlap
+#define LEAST_BLOCK_ROWS 72
+#define BLOCK_BYTES (512 << 10)  // of narrowed rows
 
-// Sizes, and places in the scratch memory, in words.
+// One tile has no arithmetic to hide a strip behind, and waits for memory. A core fetches several
+// streams faster than one, so it takes turns among strips that are far apart.
+#define STREAMS 4
+#define TURN_CHUNKS 1
+#define JUST_AHEAD 1024           // bytes of each stream
+#define STREAMED_BYTES (1 << 20)  // that a thread takes at a time
+
+// Estimates, in products of a chunk of a strip with a chunk of one row.
+#define READ_COST 14    // reading the former from main memory
+#define EXPAND_COST 3   // expanding it
+#define FOREIGN_COST 2  // fetching the latter from another core
+
 typedef struct {
-  int64_t height, width, words;  // of the narrowed input, and of one of its pixels
-  int64_t depth;                 // of a whole row of the product
-  int is_pointwise;
-  int64_t scalings, spans, expanded, end;
+  const acc_format *format;
+  const acc_narrow_job *job;
+  int64_t chunks, strips, strip_words;
+  int64_t row_parts, column_parts;  // how many threads share the rows, and how many the outputs
+  int64_t tiles, height, taller;    // the first `taller` tiles have one row more
+  int64_t blocks, panel;            // of each thread, and in strips
+  int is_shared;                    // whether the team narrows the rows together
 } plan;
 
-static plan plan_of(const acc_format *f, const acc_layer_job *l, int threads) {
-  plan p = {
-      .height = l->y.size + 2 * l->y.padding,
-      .width = l->x.size + 2 * l->x.padding,
-      .words = acc_round_up(l->channels, f->unit) / f->per_word,
-      .is_pointwise = l->y.kernel * l->x.kernel == 1 && !l->y.padding && !l->x.padding,
-  };
-  const int64_t pixels = l->batch * p.height * p.width;
-  p.depth = l->y.kernel * l->x.kernel * p.words;
-  p.scalings = acc_round_up(pixels * p.words, LINE_WORDS);
-  p.spans = p.scalings + (p.is_pointwise ? pixels : l->batch) * sizeof(acc_scaling) / sizeof(word);
-  p.expanded =
-      acc_round_up(p.spans + l->batch * l->y.size * sizeof(acc_span) / sizeof(word), LINE_WORDS);
-  p.end = p.expanded + (f->is_compressed ? threads * p.depth * l->panel : 0);
+static int expands(const acc_format *f, int64_t rows) { return f->expand && rows > f->most_rows; }
+
+static int64_t most_rows_of_a_block(const acc_format *f, int64_t chunks) {
+  return acc_min(acc_max(BLOCK_BYTES / (chunks * f->bytes), LEAST_BLOCK_ROWS), BLOCK_ROWS);
+}
+
+// The scratch has a room for each thread, which takes a mixed row or an expanded strip. Then come
+// a block for each, and its scales. None of that depends on the split, since the runtime may grant
+// fewer threads than were planned for.
+typedef struct {
+  int64_t room, rows, block;  // in words, but for the rows
+} space;
+
+static space space_of(const acc_format *f, const acc_narrow_job *job) {
+  const int64_t chunks = acc_ceildiv(job->inputs, f->inputs);
+  const int64_t rows = acc_min(job->rows, most_rows_of_a_block(f, chunks));
+  return (space){chunks * (expands(f, rows) ? f->expanded_lines * STRIP : f->inputs), rows,
+                 acc_round_up(rows * (chunks * f->bytes / sizeof(word) + 1), STRIP)};
+}
+
+static int64_t row_parts_for(const acc_format *f, int64_t rows, int64_t strips, int threads) {
+  int64_t best = 1;
+  float least = __builtin_inff();
+  for (int64_t parts = 1; parts <= acc_min(threads, acc_ceildiv(rows, TILE_ROWS)); parts++) {
+    const float height = acc_ceildiv(rows, parts), read = READ_COST * f->lines / CHUNK_LINES;
+    const float strip =
+        __builtin_sqrtf(height * height + read * read) + EXPAND_COST * expands(f, height);
+    const int64_t sharers = threads / parts;
+    const float cost =
+        strip * acc_ceildiv(strips, sharers) + FOREIGN_COST * height * (sharers - 1) / sharers;
+    if (cost < least) least = cost, best = parts;
+  }
+  return best;
+}
+
+static plan plan_of(const acc_format *f, const acc_narrow_job *job, int threads) {
+  plan p = {f, job, acc_ceildiv(job->inputs, f->inputs), acc_ceildiv(job->outputs, STRIP)};
+  p.strip_words = (f->is_scaled + p.chunks * f->lines) * STRIP;
+  const int64_t rows = job->rows;
+  p.row_parts = row_parts_for(f, rows, p.strips, threads);
+  p.column_parts = threads / p.row_parts;
+  p.tiles = acc_min(acc_round_up(acc_ceildiv(rows, TILE_ROWS), p.row_parts), rows);
+  p.height = rows / p.tiles, p.taller = rows % p.tiles;
+  const int64_t most = most_rows_of_a_block(f, p.chunks);
+  p.is_shared = p.tiles > 1 && p.column_parts > 1 && rows <= threads * most;
+  p.blocks = acc_ceildiv(p.tiles, p.row_parts * (most / TILE_ROWS));
+  p.panel = PANEL / STRIP;
+  if (p.tiles == 1) {
+    const int64_t own = acc_ceildiv(p.strips, p.column_parts);
+    p.panel = acc_ceildiv(own, acc_ceildiv(own * p.strip_words * sizeof(word), STREAMED_BYTES));
+  }
+
   return p;
 }
 
-int64_t acc_narrow_scratch(const acc_format *f, const acc_layer_job *l, int threads) {
-  return plan_of(f, l, threads).end;
+// The taller tiles are spread among the others, so that equal numbers of tiles are equal work.
+static int64_t first_row_of(const plan *p, int64_t tile) {
+  return tile * p->height + (p->taller ? tile * p->taller / p->tiles : 0);
 }
 
-static const float *line_of(const acc_layer_job *l, int64_t image, int64_t y) {
-  return acc_row(&l->input, image) + y * l->input.strides[2];
+// A thread's view of the narrowed rows.
+typedef struct {
+  word *room;
+  char *rows;
+  float *scales;
+  int64_t first;  // the row that those start with
+} narrowed;
+
+static char *tile_at(const plan *p, const narrowed *n, int64_t row) {
+  return n->rows + (row - n->first) * p->chunks * p->format->bytes;
 }
 
-static void narrow_pixels(const acc_format *f, const acc_team *team, const acc_layer_job *l,
-                          const plan *p, word *scratch) {
-  acc_scaling *scalings = (acc_scaling *)(scratch + p->scalings);
-  const acc_range mine = acc_share(team, l->batch * p->height * p->width);
-  const int64_t stride = l->input.strides[3], most = acc_ceildiv(RUN_FLOATS, l->channels);
-  for (int64_t at = mine.begin; at < mine.end;) {
-    const int64_t line = at / p->width, x = at % p->width;
-    const int64_t count = acc_min(acc_min(mine.end - at, p->width - x), most);
-    const float *first = line_of(l, line / p->height, line % p->height) + x * stride;
-    for (int64_t i = 0; i < count; i++) {
-      const float *pixel = first + i * stride;
-      scalings[at + i] =
-          f->is_scaled ? acc_scaling_for(acc_span_of(pixel, 1, 0, l->channels)) : (acc_scaling){0};
+static void narrow_tiles(const plan *p, const narrowed *n, acc_range tiles) {
+  const acc_format *f = p->format;
+  const acc_narrow_job *job = p->job;
+  acc_narrowing each = {NULL, job->weights.data, job->inputs, p->chunks, (float *)n->room};
+  for (int64_t tile = tiles.begin, row = first_row_of(p, tile); tile < tiles.end; tile++) {
+    const int64_t end = first_row_of(p, tile + 1);
+    each.to = tile_at(p, n, row), each.stride = (end - row) * f->bytes;
+    for (; row < end; row++, each.to += f->bytes) {
+      each.values = acc_row(&job->input, row);
+      n->scales[row - n->first] = f->narrow(&each);
     }
-    for (int64_t i = 0; i < count; i++, at++) {
-      f->narrow(first + i * stride, l->channels, scalings[at], scratch + at * p->words, p->words);
+  }
+}
+
+static const word *strip_at(const plan *p, int64_t strip) {
+  const int64_t factors = p->format->is_scaled * p->chunks * p->format->inputs;
+  return (const word *)p->job->weights.data + factors + strip * p->strip_words;
+}
+
+INLINE void write_as(const plan *p, const word *sums, const float *scales, acc_range rows,
+                     int64_t strip, const int is_scaled, const int adds) {
+  const acc_narrow_job *job = p->job;
+  const vec low = vec_splat(job->low), high = vec_splat(job->high);
+  const int64_t stride = job->output.strides[0], added_stride = job->residual.strides[0];
+  for (int64_t i = 0; i < STRIP && strip * STRIP + i < job->outputs; i += LANES) {
+    const int64_t column = strip * STRIP + i, count = job->outputs - column;
+    const vec scale = is_scaled ? (vec)words_load(strip_at(p, strip) + i) : (vec){0};
+    const vec bias =
+        job->bias.data ? vec_load_some((const float *)job->bias.data + column, count) : (vec){0};
+    const float *added = adds ? acc_row(&job->residual, rows.begin) + column : NULL;
+    float *to = acc_row(&job->output, rows.begin) + column;
+    for (int64_t r = 0; r < acc_length(rows); r++) {
+      const vec_bits sum = words_load(sums + r * STRIP + i);
+      vec y = is_scaled ? vec_fma(ints_to_floats((vec_int)sum) * scale, vec_splat(scales[r]), bias)
+                        : (vec)sum + bias;
+      if (adds) y += vec_load_some(added + r * added_stride, count);
+      vec_store_some(to + r * stride, vec_clamp(y, low, high), count);
     }
   }
 }
 
-static acc_scaling scaling_of_lines(const acc_span *spans, int64_t count) {
-  acc_span all = {0, 0};
-  for (int64_t y = 0; y < count && all.high == all.high; y++) {
-    if (spans[y].low < all.low) all.low = spans[y].low;
-    if (!(spans[y].high <= all.high)) all.high = spans[y].high;
+static void write_results(const plan *p, const narrowed *n, const word *sums, acc_range rows,
+                          int64_t strip) {
+  const float *scales = n->scales + (rows.begin - n->first);
+  const int adds = p->job->residual.data != NULL;
+  if (p->format->is_scaled) {
+    adds ? write_as(p, sums, scales, rows, strip, 1, 1)
+         : write_as(p, sums, scales, rows, strip, 1, 0);
+  } else {
+    adds ? write_as(p, sums, scales, rows, strip, 0, 1)
+         : write_as(p, sums, scales, rows, strip, 0, 0);
   }
-  return acc_scaling_for(all);
 }
 
-static void narrow_line(const acc_format *f, const acc_layer_job *l, const plan *p,
-                        const float *line, acc_scaling scaling, word *to) {
-  const int64_t margin = l->x.padding * p->words, stride = l->input.strides[3];
-  f->narrow(NULL, 0, scaling, to, margin);
-  to += margin;
-  if (stride == l->channels && l->channels == p->words * f->per_word) {
-    return f->narrow(line, l->x.size * stride, scaling, to, l->x.size * p->words + margin);
-  }
-  for (int64_t x = 0; x < l->x.size; x++, to += p->words) {
-    f->narrow(line + x * stride, l->channels, scaling, to, p->words);
-  }
-  f->narrow(NULL, 0, scaling, to, margin);
-}
-
-static void narrow_images(const acc_format *f, const acc_team *team, const acc_layer_job *l,
-                          const plan *p, word *scratch) {
-  acc_span *spans = (acc_span *)(scratch + p->spans);
-  if (f->is_scaled) {
-    const acc_range mine = acc_share(team, l->batch * l->y.size);
-    for (int64_t at = mine.begin; at < mine.end; at++) {
-      const float *line = line_of(l, at / l->y.size, at % l->y.size);
-      spans[at] = acc_span_of(line, l->x.size, l->input.strides[3], l->channels);
+// Zero a tile's sums, and ask for the memory that `write_results` will want.
+INLINE void begin_tile(const acc_narrow_job *job, word *sums, acc_range rows, int64_t strip) {
+  const acc_view *added = job->residual.data ? &job->residual : &job->output;
+  for (int64_t row = rows.begin; row < rows.end; row++, sums += STRIP) {
+    UNROLL for (int i = 0; i < STRIP; i += LANES) words_store(sums + i, (vec_bits){0});
+    UNROLL for (int i = 0; i < STRIP; i += 16) {
+      __builtin_prefetch(acc_row(&job->output, row) + strip * STRIP + i, 1);
+      __builtin_prefetch(acc_row(added, row) + strip * STRIP + i);
     }
+  }
+}
+
+// Pass a block's tiles over a strip, and meanwhile prefetch the next.
+static void multiply_strip(const plan *p, const narrowed *n, const int64_t *first_rows,
+                           int64_t tiles, int64_t strip) {
+  const acc_format *f = p->format;
+  acc_tile *const *by_height = f->tiles;
+  acc_operands operands = {
+      .weights = strip_at(p, strip) + f->is_scaled * STRIP,
+      .chunks = p->chunks,
+      .next = (const char *)strip_at(p, strip + 1),
+      .step = acc_ceildiv(p->strip_words * sizeof(word), tiles * p->chunks),
+  };
+  if (expands(f, first_rows[tiles] - first_rows[0])) {
+    f->expand(operands.weights, p->chunks, n->room);
+    operands.weights = n->room, by_height = f->expanded_tiles;
+  }
+  for (int64_t tile = 0; tile < tiles; tile++, operands.next += p->chunks * operands.step) {
+    const acc_range rows = {first_rows[tile], first_rows[tile + 1]};
+    _Alignas(64) word sums[TILE_ROWS * STRIP];
+    begin_tile(p->job, sums, rows, strip);
+    operands.rows = tile_at(p, n, rows.begin);
+    by_height[acc_length(rows) - 1](&operands, sums);
+    write_results(p, n, sums, rows, strip);
+  }
+}
+
+// Pass the job's only tile over some strips.
+static void stream_strips(const plan *p, const narrowed *n, acc_range strips) {
+  const acc_format *f = p->format;
+  const acc_range rows = {0, p->job->rows};
+  const int is_expanded = expands(f, rows.end);
+  acc_tile *const tile = (is_expanded ? f->expanded_tiles : f->tiles)[rows.end - 1];
+  const int64_t apart = acc_ceildiv(acc_length(strips), STREAMS);
+  for (int64_t first = strips.begin; first < strips.begin + apart; first++) {
+    _Alignas(64) word sums[STREAMS][TILE_ROWS * STRIP];
+    int streams = 0;
+    for (int64_t strip = first; strip < strips.end; strip += apart) {
+      begin_tile(p->job, sums[streams++], rows, strip);
+    }
+    for (int64_t chunk = 0; chunk < p->chunks; chunk += TURN_CHUNKS) {
+      const word *weights = strip_at(p, first) + (f->is_scaled + chunk * f->lines) * STRIP;
+      acc_operands operands = {
+          .rows = n->rows + chunk * rows.end * f->bytes,
+          .chunks = acc_min(p->chunks - chunk, TURN_CHUNKS),
+          .step = f->lines * LINE_BYTES,
+      };
+      for (int i = 0; i < streams; i++, weights += apart * p->strip_words) {
+        if (is_expanded) f->expand(weights, operands.chunks, n->room);
+        operands.weights = is_expanded ? n->room : weights;
+        operands.next = (const char *)weights + JUST_AHEAD;
+        tile(&operands, sums[i]);
+      }
+    }
+    for (int i = 0; i < streams; i++) write_results(p, n, sums[i], rows, first + i * apart);
+  }
+}
+
+static void multiply_panel(const plan *p, const narrowed *n, acc_range tiles, acc_range strips) {
+  int64_t first_rows[BLOCK_ROWS / TILE_ROWS + 1];
+  const int64_t count = acc_length(tiles);
+  for (int64_t i = 0; i <= count; i++) first_rows[i] = first_row_of(p, tiles.begin + i);
+  if (p->tiles == 1) {
+    stream_strips(p, n, strips);
+  } else {
+    for (int64_t at = strips.begin; at < strips.end; at++) {
+      multiply_strip(p, n, first_rows, count, at);
+    }
+  }
+  const acc_range columns = {strips.begin * STRIP, acc_min(strips.end * STRIP, p->job->outputs)};
+  acc_finish(&p->job->epilogue, (acc_range){first_rows[0], first_rows[count]}, columns);
+}
+
+static void run(const acc_format *f, const acc_team *team, const acc_narrow_job *job,
+                float *scratch) {
+  if (job->rows == 0) return;
+  const plan p = plan_of(f, job, team->count);
+  const space s = space_of(f, job);
+  narrowed n = {.room = (word *)scratch + team->index * s.room};
+  n.rows = (char *)(scratch + team->count * s.room + !p.is_shared * team->index * s.block);
+  n.scales = (float *)tile_at(&p, &n, p.is_shared ? job->rows : s.rows);
+  if (p.is_shared) {
+    narrow_tiles(&p, &n, acc_share(team, p.tiles));
     acc_wait(team);
   }
-  const acc_range mine = acc_share(team, l->batch * p->height);
-  acc_scaling scaling = {0};
-  for (int64_t at = mine.begin; at < mine.end; at++) {
-    const int64_t image = at / p->height, is_first = at % p->height == 0;
-    if (f->is_scaled && (is_first || at == mine.begin)) {
-      scaling = scaling_of_lines(spans + image * l->y.size, l->y.size);
+
+  const int64_t blocks = p.row_parts * p.blocks;
+  const int64_t panels = acc_ceildiv(p.strips, p.column_parts * p.panel);  // of each thread
+  const float work = (float)(job->rows + READ_COST) * p.strips * p.strip_words * (panels > 1);
+  acc_queue queue = acc_queue_of(team, team->count * p.blocks * panels, work);
+  for (int64_t item, held = -1; (item = acc_take(&queue)) >= 0;) {
+    const int64_t owner = item / panels / p.blocks;
+    const int64_t block = owner / p.column_parts * p.blocks + item / panels % p.blocks;
+    const acc_range own =
+        acc_part((acc_range){0, p.strips}, p.column_parts, owner % p.column_parts);
+    const acc_range tiles = acc_part((acc_range){0, p.tiles}, blocks, block);
+    const int64_t first = own.begin + item % panels * p.panel;
+    if (block >= blocks || first >= own.end || acc_length(tiles) == 0) continue;
+    if (!p.is_shared && block != held) {
+      held = block, n.first = first_row_of(&p, tiles.begin);
+      narrow_tiles(&p, &n, tiles);
     }
-    if (is_first) ((acc_scaling *)(scratch + p->scalings))[image] = scaling;
-    const int64_t y = at % p->height - l->y.padding;
-    word *to = scratch + at * p->width * p->words;
-    if (y >= 0 && y < l->y.size) {
-      narrow_line(f, l, p, line_of(l, image, y), scaling, to);
-    } else {
-      f->narrow(NULL, 0, scaling, to, p->width * p->words);
-    }
+    multiply_panel(&p, &n, tiles, (acc_range){first, acc_min(first + p.panel, own.end)});
   }
 }
 
-typedef struct {
-  acc_range pixels;
-  const word *a[BLOCK_ROWS];
-  acc_scaling scalings[BLOCK_ROWS];
-} block;
-
-static void point_at_input(const acc_layer_job *l, const plan *p, const word *scratch, block *b) {
-  const acc_scaling *scalings = (const acc_scaling *)(scratch + p->scalings);
-  int64_t x = b->pixels.begin % l->x.out_size, y = b->pixels.begin / l->x.out_size;
-  int64_t image = y / l->y.out_size;
-  y %= l->y.out_size;
-  for (int64_t row = 0; row < acc_length(b->pixels); row++) {
-    const int64_t corner = (image * p->height + y * l->y.stride) * p->width + x * l->x.stride;
-    b->a[row] = scratch + corner * p->words;
-    b->scalings[row] = scalings[p->is_pointwise ? corner : image];
-    if (++x == l->x.out_size) x = 0, y++;
-    if (y == l->y.out_size) y = 0, image++;
-  }
+static int64_t scratch_for(const acc_format *f, const acc_narrow_job *job, int threads) {
+  const space s = space_of(f, job);
+  return threads * (s.room + s.block);
 }
 
-static void multiply_panel(const acc_format *f, const acc_layer_job *l, const plan *p,
-                           const block *b, int64_t panel, word *expanded) {
-  const int64_t header = f->is_scaled ? HEADER_ROWS * l->panel : 0;
-  const int64_t bytes =
-      header * sizeof(word) + p->depth * f->per_word / f->unit * f->bytes * l->panel;
-  const word *weights = (const word *)((const char *)l->weights.data + panel * bytes);
-  const int64_t pixel = b->pixels.begin, column = panel * l->panel;
-  const int64_t columns = acc_min(l->panel, l->out_channels - column);
-  const int64_t x_taps = l->x.dilation == 1 ? 1 : l->x.kernel;  // adjacent pixels are one run
-  f->multiply(&(acc_narrow_product){
-      .a = b->a,
-      .scalings = b->scalings,
-      .rows = acc_length(b->pixels),
-      .y_taps = l->y.kernel,
-      .x_taps = x_taps,
-      .y_step = l->y.dilation * p->width * p->words,
-      .x_step = l->x.dilation * p->words,
-      .depth = l->x.kernel / x_taps * p->words,
-      .header = weights,
-      .b = weights + header,
-      .panel = l->panel,
-      .expanded = expanded,
-      .cold = (const char *)weights + bytes,
-      .cold_bytes = bytes,
-      .c = acc_row(&l->output, pixel) + column,
-      .c_stride = l->output.strides[0],
-      .columns = columns,
-      .bias = l->bias.data ? (const float *)l->bias.data + column : NULL,
-      .addend = l->residual.data ? acc_row(&l->residual, pixel) + column : NULL,
-      .addend_stride = l->residual.strides[0],
-      .low = l->low,
-      .high = l->high,
-  });
-  acc_finish(&l->epilogue, b->pixels, (acc_range){column, column + columns});
-}
+#define KERNEL(name)                                                              \
+  static void run_##name(const acc_team *team, const void *job, float *scratch) { \
+    run(&acc_##name##_format, team, job, scratch);                                \
+  }                                                                               \
+  static int64_t scratch_for_##name(const void *job, int threads) {               \
+    return scratch_for(&acc_##name##_format, job, threads);                       \
+  }                                                                               \
+  const acc_kernel acc_##name = {run_##name, scratch_for_##name}
 
-void acc_run_narrow(const acc_format *f, const acc_team *team, const acc_layer_job *l,
-                    float *memory) {
-  const acc_range pixels = {0, l->batch * l->y.out_size * l->x.out_size};
-  if (pixels.end == 0) return;
-  const plan p = plan_of(f, l, team->count);
-  word *scratch = (word *)memory;
-  (p.is_pointwise ? narrow_pixels : narrow_images)(f, team, l, &p, scratch);
-  acc_wait(team);
-
-  // Threads share the panels of a block, unless there are too few to go round.
-  const int64_t panels = acc_ceildiv(l->out_channels, l->panel);
-  int64_t blocks = acc_ceildiv(pixels.end, BLOCK_ROWS);
-  if (blocks * panels < 4 * team->count && blocks * panels % team->count) {
-    blocks = acc_min(acc_round_up(blocks, team->count), acc_ceildiv(pixels.end, TILE_ROWS));
-  }
-  word *expanded =
-      f->is_compressed ? scratch + p.expanded + team->index * p.depth * l->panel : NULL;
-  acc_queue queue =
-      acc_queue_of(team, blocks * panels, (float)pixels.end * l->out_channels * p.depth);
-  block b;
-  for (int64_t item, pointed_at = -1; (item = acc_take(&queue)) >= 0;) {
-    if (item / panels != pointed_at) {
-      b.pixels = acc_part(pixels, blocks, pointed_at = item / panels);
-      point_at_input(l, &p, scratch, &b);
-    }
-    multiply_panel(f, l, &p, &b, item % panels, expanded);
-  }
-}
+KERNEL(fp16);
+KERNEL(bf16);
+KERNEL(int8);
+KERNEL(int4);

@@ -1,67 +1,86 @@
-// Layers in fewer bits. acc/ir/rounding.py defines each format's values, to the bit.
+// Linear layers and embeddings in fewer bits. acc/ir/encodings.py defines their values, to the bit.
 //
-// The driver narrows the input into scratch memory, and passes it over panels of weights. Results
-// leave a tile as floats. A panel is, in words:
+// Inputs are padded to whole chunks. Packed integers start with a float factor for each input.
+// Then, in any format, come strips of STRIP outputs. A line of a strip has a word for each output:
 //
-//   int8  [column] scales, [column] sums of the codes, then [word of depth][column]
-//   int4  the same two rows, then for each group of 32: [column] of 16 bits, which hold a step and
-//         a base, and [4][column]. The low nibbles of those, and then the high ones, are a word of
-//         depth each. Its int8 codes are nibble * step + base
-//   bf16  [word of depth][column]
+//   fp16  a line for each 2 inputs: all the halves of the first, and then those of the second
+//   bf16  a line for each 2 inputs
+//   int8  the scales, then a line for each 4 inputs, whose codes are stored with 128 added
+//   int4  the scales, then for each chunk: a line of steps and bases, and 8 lines whose low nibbles
+//         stand for a line of int8, and whose high ones for the next. Each half of a word has a
+//         step in its low byte and a base in its high one, and stores nibble * step + base
+//
+// The narrowed rows of a tile are [chunk][row], so that it reads them as one stream.
 #pragma once
 
 #include "../kernels.h"
-#include "words.h"
+#include "dots.h"
 
-#define HEADER_ROWS 2  // of a panel of integers
-#define GROUP 32       // int4 weights that share a step and a base
-
-// The least and the largest of some values and 0. `high` is not finite if any value is not.
-typedef struct {
-  float low, high;
-} acc_span;
-
-// A value is scale * (its code as stored - zero).
-typedef struct {
-  float scale;
-  int32_t zero;
-} acc_scaling;
-
-// c = clamp(a b + bias + addend), for some rows and one panel.
-typedef struct {
-  // A row is `y_taps` by `x_taps` runs of `depth` words, which start these steps apart.
-  const word *const *a;
-  const acc_scaling *scalings;  // of each row
-  int64_t rows, y_taps, x_taps, y_step, x_step, depth;
-  const word *header, *b;
-  int64_t panel;
-  word *expanded;    // room for B as int8, if it is compressed
-  const char *cold;  // the weights that will next be wanted from main memory
-  int64_t cold_bytes;
-  float *c;
-  int64_t c_stride, columns;
-  const float *bias, *addend;  // either may be null, and the addend may be c
-  int64_t addend_stride;
-  float low, high;
-} acc_narrow_product;
-
-void acc_multiply_int8(const acc_narrow_product *product);
-void acc_multiply_int4(const acc_narrow_product *product);
-void acc_multiply_bf16(const acc_narrow_product *product);
+#define STRIP (LANES == 16 ? 32 : 16)
+#define LINE_BYTES (4 * STRIP)
+// The most rows of a tile, whose sums take three quarters of the vector registers.
+#define TILE_ROWS (6 * TILE_VECTORS * LANES / STRIP)
+#define INT4_TILE_ROWS (TILE_ROWS / 2)
+#define CHUNK_LINES 16  // of 16 or 8 bits
+#define INT4_LINES (CHUNK_LINES / 2 + 1)
 
 typedef struct {
-  int64_t per_word;  // activations
-  int64_t unit;      // channels are padded to a multiple of it
-  int64_t bytes;     // that so many weights take
-  int is_scaled, is_compressed;
-  // `count` values, and then zeros, as `words` words.
-  void (*narrow)(const float *from, int64_t count, acc_scaling scaling, word *to, int64_t words);
-  void (*multiply)(const acc_narrow_product *product);
+  word codes[CHUNK_LINES];
+  word multiplier;                       // of its sums, in the form that `run_total` takes
+  word starts[CHUNK_LINES / RUN_LINES];  // of each run's sums, to cancel what was added to weights
+} int8_chunk;
+
+typedef struct {
+  float values[2 * CHUNK_LINES];
+} float_chunk;
+
+#if defined(ACC_BF16)
+typedef struct {
+  word pairs[CHUNK_LINES];
+} bf16_chunk;
+#else
+typedef float_chunk bf16_chunk;
+#endif
+
+// Some chunks of a tile's rows, and of a strip.
+typedef struct {
+  const void *rows;
+  const word *weights;
+  int64_t chunks;
+  const char *next;  // weights to prefetch,
+  int64_t step;      // and how many bytes of them for each chunk
+} acc_operands;
+
+// Add to sums of [row][STRIP], which are floats or integers.
+typedef void acc_tile(const acc_operands *operands, word *sums);
+// By their rows, less one.
+extern acc_tile *const acc_fp32_tiles[], *const acc_fp16_tiles[], *const acc_bf16_tiles[],
+                                                                      *const acc_int8_tiles[],
+                                                                          *const acc_int4_tiles[];
+
+// Write chunks of a strip as floats, or int4 as int8.
+typedef void acc_expander(const word *from, int64_t chunks, word *to);
+acc_expander acc_expand_fp16, acc_expand_bf16, acc_expand_int4;
+
+// A row of the input, and where its chunks go.
+typedef struct {
+  const float *values, *factors;
+  int64_t count, chunks;
+  float *room;  // for the floats of all the chunks
+  char *to;
+  int64_t stride;  // in bytes
+} acc_narrowing;
+
+typedef struct {
+  int64_t inputs, bytes;  // of a chunk of a row
+  int64_t lines;          // of a chunk of a strip
+  int is_scaled;
+  float (*narrow)(const acc_narrowing *row);  // returns the row's scale
+  acc_tile *const *tiles;
+  // For more rows than `most_rows`, a strip is worth expanding once. It may be null.
+  acc_expander *expand;
+  int64_t most_rows, expanded_lines;
+  acc_tile *const *expanded_tiles;
 } acc_format;
 
-acc_span acc_span_of(const float *first, int64_t rows, int64_t stride, int64_t count);
-acc_scaling acc_scaling_for(acc_span span);
-
-void acc_run_narrow(const acc_format *format, const acc_team *team, const acc_layer_job *job,
-                    float *scratch);
-int64_t acc_narrow_scratch(const acc_format *format, const acc_layer_job *job, int threads);
+extern const acc_format acc_fp16_format, acc_bf16_format, acc_int8_format, acc_int4_format;

@@ -1,88 +1,176 @@
-// The narrow formats: how each rounds activations, and a kernel for each.
+// The narrow formats, and how each narrows a row of the input.
 #include <float.h>
 
-#include "narrow.h"
+#include "mixing.h"
 
-#define MOST 127  // of an int8 code, either way
+// As in acc/ir/codes.py.
+#define MOST_LEVELS (1 << 13)
+#define LEVELS_OF_A_ROW (1 << 25)
+#define MOST_NORM 159
+#define MOST_PAIR 127
 
-acc_span acc_span_of(const float *first, int64_t rows, int64_t stride, int64_t count) {
-  vec low = {0}, high = {0};
-  vec_bits is_nan = {0};  // x - x is NaN unless x is finite, and so is any OR with that
-  for (int64_t row = 0; row < rows; row++) {
-    for (int64_t at = 0; at < count; at += LANES) {
-      const vec x = vec_load_some(first + row * stride + at, count - at);
-      low = vec_at_most(low, x), high = vec_at_least(high, x), is_nan |= (vec_bits)(x - x);
-    }
-  }
-  high += (vec)is_nan;
+// The vector at `at` of a row that zeros follow.
+INLINE vec vector_at(const float *values, int64_t count, int64_t at) {
+  return at < count ? vec_load_some(values + at, count - at) : (vec){0};
+}
+
+INLINE vec_int swapped(vec_int v, int distance) { return (vec_int)vec_swap((vec)v, distance); }
+
+INLINE int32_t largest_lane(vec_int v) {
   UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
-    low = vec_at_most(low, vec_swap(low, 1 << round));
-    high = vec_maximum(high, vec_swap(high, 1 << round));
+    v = ints_maximum(v, swapped(v, 1 << round));
   }
-  return (acc_span){low[0], high[0]};
+  return v[0];
 }
 
-acc_scaling acc_scaling_for(acc_span span) {
-  if (!__builtin_isfinite(span.high)) return (acc_scaling){__builtin_nanf(""), INT8_OFFSET};
-  const float step = span.high / (2 * MOST) - span.low / (2 * MOST);
-  const float scale = step > FLT_MIN ? step : FLT_MIN;
-  return (acc_scaling){scale,
-                       INT8_OFFSET - MOST - vec_nearest(vec_splat(span.low * (1 / scale)))[0]};
-}
-
-INLINE vec_int int8_codes(vec x, float factor, int32_t zero) {
-  return vec_nearest(vec_at_most(x * factor, vec_splat(INT8_OFFSET + MOST - zero))) + zero;
-}
-
-static void to_int8(const float *from, int64_t count, acc_scaling scaling, word *to,
-                    int64_t words) {
-  uint8_t *bytes = (uint8_t *)to;
-  const float factor = 1 / scaling.scale;
-  if (factor != factor) count = 0;  // the scale alone makes every result NaN
-  int64_t at = 0;
-  for (; at + LANES <= count; at += LANES) {
-    bytes_store(bytes + at, int8_codes(vec_load(from + at), factor, scaling.zero));
+// Give each lane of a slab the sum of its `count` neighbours.
+INLINE void add_neighbours(vec_int slab[SLAB], const int count) {
+  UNROLL for (int round = __builtin_ctz(count) - 1; round >= 0; round--) {
+    vec_int other[SLAB];
+    UNROLL for (int i = 0; i < SLAB; i++) {
+      other[i] = 1 << round < LANES ? swapped(slab[i], 1 << round) : slab[i ^ (1 << round) / LANES];
+    }
+    UNROLL for (int i = 0; i < SLAB; i++) slab[i] += other[i];
   }
-  if (at < count) {
-    const vec_int codes = int8_codes(vec_load_some(from + at, count - at), factor, scaling.zero);
-    for (int lane = 0; at < count; lane++) bytes[at++] = codes[lane];
-  }
-  if (at < 4 * words) memset(bytes + at, scaling.zero, 4 * words - at);
 }
 
-INLINE half_a_lane bf16_codes(vec x) {
-  const vec_bits bits = (vec_bits)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
-  const vec kept = vec_where(vec_ne(x, x), vec_splat(__builtin_nanf("")), (vec)nearest);
-  return __builtin_convertvector((vec_bits)kept >> 16, half_a_lane);
+// Mix a row into its room. Returns the largest size there, or one that is not finite.
+static float mix_row(const acc_narrowing *row) {
+  const float *values = row->values, *factors = row->factors;
+  float *to = row->room;
+  vec_int peak = {0};  // as bits, a NaN is larger than any number
+  for (int64_t left = row->count; left > 0; left -= MIXED) {
+    vec chunk[4 * SLAB];
+    if (__builtin_expect(left >= MIXED, 1)) {
+      UNROLL for (int i = 0; i < 4 * SLAB; i++) chunk[i] = vec_load(values + i * LANES);
+    } else {
+      UNROLL for (int i = 0; i < 4 * SLAB; i++) chunk[i] = vector_at(values, left, i * LANES);
+    }
+    UNROLL for (int i = 0; i < 4 * SLAB; i++) chunk[i] *= vec_load(factors + i * LANES);
+    mix(chunk);
+    UNROLL for (int i = 0; i < 4 * SLAB; i++) {
+      peak = ints_maximum(peak, (vec_int)chunk[i] & INT32_MAX);
+      vec_store(to + i * LANES, chunk[i]);
+    }
+    values += MIXED, factors += MIXED, to += MIXED;
+  }
+  return ((vec)ints_splat(largest_lane(peak)))[0];
 }
 
-static void to_bf16(const float *from, int64_t count, acc_scaling unused, word *to, int64_t words) {
-  int64_t at = 0;
-  for (; at + LANES <= count; at += LANES) {
-    const half_a_lane codes = bf16_codes(vec_load(from + at));
-    memcpy(to + at / 2, &codes, sizeof codes);
+// Round a mixed chunk to levels, in place. Returns the least multiplier that keeps its codes within
+// their bounds.
+INLINE uint32_t to_levels(float *chunk, float factor) {
+  vec_int squares = {0}, pairs = {0};
+  UNROLL for (int half = 0; half < 2; half++) {
+    vec_int sums[SLAB];
+    UNROLL for (int i = 0; i < SLAB; i++) {
+      float *first = chunk + (2 * half * SLAB + i) * LANES, *second = first + CHUNK_LINES;
+      const vec_int a = vec_nearest(vec_load(first) * factor),
+                    b = vec_nearest(vec_load(second) * factor);
+      vec_store(first, ints_to_floats(a)), vec_store(second, ints_to_floats(b));
+      pairs = ints_maximum(pairs, ints_abs(a) + ints_abs(b));
+      sums[i] = a * a + b * b;
+    }
+    add_neighbours(sums, CHUNK_LINES / 2);
+    UNROLL for (int i = 0; i < SLAB; i++) squares = ints_maximum(squares, sums[i]);
   }
-  if (at < count) {
-    const half_a_lane codes = bf16_codes(vec_load_some(from + at, count - at));
-    memcpy(to + at / 2, &codes, (count - at + 1) / 2 * sizeof(word));
-    at = count + count % 2;
-  }
-  if (at < 2 * words) memset(to + at / 2, 0, (words - at / 2) * sizeof(word));
+  const uint32_t norm = __builtin_sqrt(largest_lane(squares));
+  return acc_max(norm / MOST_NORM, (uint32_t)largest_lane(pairs) / MOST_PAIR) + 1;
 }
 
-#define FORMAT(name, ...)                                                         \
-  static const acc_format name = {__VA_ARGS__};                                   \
-  static void run_##name(const acc_team *team, const void *job, float *scratch) { \
-    acc_run_narrow(&name, team, job, scratch);                                    \
-  }                                                                               \
-  static int64_t scratch_for_##name(const void *job, int threads) {               \
-    return acc_narrow_scratch(&name, job, threads);                               \
-  }                                                                               \
-  const acc_kernel acc_##name = {run_##name, scratch_for_##name}
+// The chunk holds its multiplier already, as a number.
+INLINE void to_codes(const float *levels, int8_chunk *to) {
+  const float factor = 1.0f / (int32_t)to->multiplier;
+  vec_int sums[SLAB];  // of the words' low halves, plus 2^16 times those of their high ones
+  UNROLL for (int i = 0; i < SLAB; i++) {
+    vec_bits codes[4];
+    UNROLL for (int byte = 0; byte < 4; byte++) {
+      codes[byte] = (vec_bits)vec_nearest(vec_load(levels + (byte * SLAB + i) * LANES) * factor);
+    }
+    // With 128 added to each, the codes borrow nothing from their neighbours.
+    const vec_bits even = codes[0] + (codes[2] << 16), odd = codes[1] + (codes[3] << 16);
+    words_store(to->codes + i * LANES, (even + (odd << 8) + 0x80808080) ^ 0x80808080);
+    sums[i] = (vec_int)(even + odd);
+  }
+  add_neighbours(sums, RUN_LINES);
+  UNROLL for (int line = 0; line < CHUNK_LINES; line += RUN_LINES) {
+    const int32_t both = sums[line / LANES][line % LANES], low = (int16_t)both;
+    to->starts[line / RUN_LINES] = run_start(low, (both - low) >> 16);
+  }
+  to->multiplier = run_multiplier(to->multiplier);
+}
 
-FORMAT(bf16, .per_word = 2, .unit = 2, .bytes = 4, .narrow = to_bf16,
-       .multiply = acc_multiply_bf16);
-FORMAT(int8, .per_word = 4, .unit = 4, .bytes = 4, .is_scaled = 1, .narrow = to_int8,
-       .multiply = acc_multiply_int8);
-FORMAT(int4, .per_word = 4, .unit = GROUP, .bytes = GROUP / 2 + 2, .is_scaled = 1,
-       .is_compressed = 1, .narrow = to_int8, .multiply = acc_multiply_int4);
+// Each step passes over the whole row, so that the chunks' long chains of instructions overlap.
+static float to_int8(const acc_narrowing *row) {
+  const int64_t chunks = row->chunks, stride = row->stride;
+  float *const room = row->room;
+  char *const to = row->to;
+  const float peak = mix_row(row);
+  if (!__builtin_isfinite(peak)) {
+    for (int64_t i = 0; i < chunks; i++) memset(to + i * stride, 0, sizeof(int8_chunk));
+    return __builtin_nanf("");
+  }
+  int64_t levels = MOST_LEVELS;
+  while (levels * chunks * MIXED > LEVELS_OF_A_ROW) levels /= 2;
+  const float step = peak / levels, scale = step > FLT_MIN ? step : FLT_MIN, factor = 1 / scale;
+  for (int64_t i = 0; i < chunks; i++) {
+    ((int8_chunk *)(to + i * stride))->multiplier = to_levels(room + i * MIXED, factor);
+  }
+  for (int64_t i = 0; i < chunks; i++) to_codes(room + i * MIXED, (int8_chunk *)(to + i * stride));
+  return scale;
+}
+
+INLINE void store_floats(vec values[2 * SLAB], void *to, const int is_bf16) {
+#if defined(ACC_BF16)
+  if (is_bf16) return words_store(to, (vec_bits)_mm512_cvtne2ps_pbh(values[1], values[0]));
+#endif
+  UNROLL for (int i = 0; i < 2 * SLAB; i++) {
+    vec_store((float *)to + i * LANES, is_bf16 ? vec_as_bf16(values[i]) : values[i]);
+  }
+}
+
+INLINE float to_floats(const acc_narrowing *row, const int is_bf16) {
+  const float *values = row->values;
+  const int64_t stride = row->stride;
+  char *to = row->to;
+  for (int64_t left = row->count; left > 0; left -= 2 * CHUNK_LINES, to += stride) {
+    vec chunk[2 * SLAB];
+    UNROLL for (int i = 0; i < 2 * SLAB; i++) chunk[i] = vector_at(values, left, i * LANES);
+    store_floats(chunk, to, is_bf16);
+    values += 2 * CHUNK_LINES;
+  }
+  return 1;
+}
+
+static float to_fp32(const acc_narrowing *row) { return to_floats(row, 0); }
+static float to_bf16_values(const acc_narrowing *row) { return to_floats(row, 1); }
+
+#define OF_HALVES .inputs = 2 * CHUNK_LINES, .lines = CHUNK_LINES
+#define AS_FLOATS .expanded_lines = 2 * CHUNK_LINES, .expanded_tiles = acc_fp32_tiles
+#define OF_INTEGERS .inputs = MIXED, .bytes = sizeof(int8_chunk), .is_scaled = 1, .narrow = to_int8
+
+const acc_format acc_fp16_format = {
+    OF_HALVES,
+    AS_FLOATS,
+    .bytes = sizeof(float_chunk),
+    .narrow = to_fp32,
+    .tiles = acc_fp16_tiles,
+    .expand = acc_expand_fp16,
+    .most_rows = 3 * TILE_ROWS,
+};
+const acc_format acc_bf16_format = {
+    OF_HALVES, .bytes = sizeof(bf16_chunk), .narrow = to_bf16_values,   .tiles = acc_bf16_tiles,
+#if !defined(ACC_BF16)
+    AS_FLOATS, .expand = acc_expand_bf16,   .most_rows = 3 * TILE_ROWS,
+#endif
+};
+const acc_format acc_int8_format = {OF_INTEGERS, .lines = CHUNK_LINES, .tiles = acc_int8_tiles};
+const acc_format acc_int4_format = {
+    OF_INTEGERS,
+    .lines = INT4_LINES,
+    .tiles = acc_int4_tiles,
+    .expand = acc_expand_int4,
+    .most_rows = INT4_TILE_ROWS,
+    .expanded_lines = CHUNK_LINES,
+    .expanded_tiles = acc_int8_tiles,
+};

@@ -1,186 +1,175 @@
-// The register-tiled product of words. A tile keeps its sums for the whole depth, so that integers
-// are rounded once.
+// The register-tiled products. Each sum takes its terms in order, whatever the tile.
 #include "narrow.h"
 
-#define JUST_AHEAD 2048  // bytes
-#define LINE_BYTES 64
-#define LOW_ROWS 4  // a tile of so few waits for memory, and has time to spare
+#define VECTORS (STRIP / LANES)
+#define CACHE_LINE 64  // bytes
+// Stops gcc from overlapping two steps, for which there are too few registers.
+#define FINISH_FIRST __asm__("" ::: "memory")
 
-enum { BF16, INT8, INT4, KINDS };
+enum { FP32, FP16, BF16, INT8, INT4 };
 
-typedef struct {
-  const char *next;
-  int64_t step;  // in bytes, for each row of B
-} prefetcher;
-
-INLINE void add_products(const acc_narrow_product *p, int64_t row, prefetcher *ahead,
-                         const int kind, const int rows, const int vectors,
-                         vec_bits sum[TILE_ROWS][TILE_VECTORS]) {
-  const word *a[TILE_ROWS], *b = p->b;
-  UNROLL for (int r = 0; r < rows; r++) a[r] = p->a[row + r];
-  const char *next = ahead->next;
-  const int64_t panel = p->panel, step = ahead->step;
-  const int asked = rows <= LOW_ROWS ? vectors * sizeof(vec) : 1;  // bytes to prefetch
-  for (int64_t left = p->y_taps * p->x_taps, x = 0, start = 0; left; left--) {
-    int64_t k = start + x * p->x_step;
-    if (++x == p->x_taps) x = 0, start += p->y_step;
-    const int64_t end = k + p->depth;
-    do {
-      vec_bits weights[TILE_VECTORS];
-      UNROLL for (int v = 0; v < vectors; v++) weights[v] = words_load(b + v * LANES);
-      UNROLL for (int at = 0; at < asked; at += LINE_BYTES) __builtin_prefetch(next + at, 0, 2);
-      UNROLL for (int r = 0; r < rows; r++) {
-        const vec_bits x = words_splat(a[r][k]);
-        UNROLL for (int v = 0; v < vectors; v++) {
-          sum[r][v] = (kind == BF16 ? dot_bf16 : dot_int8)(sum[r][v], x, weights[v]);
-        }
-      }
-      b += panel, next += step;
-    } while (++k != end);
-  }
-  ahead->next = next;
+INLINE const char *prefetched(const char *next, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(next + at, 0, 2);
+  return next + bytes;
 }
 
-typedef struct {
-  vec_half_bits step;
-  vec_bytes base;
-} group;
-
-INLINE group group_at(const word *from) {
-  half_a_lane stored;
-  memcpy(&stored, from, sizeof stored);
-  const vec_bits both = __builtin_convertvector(stored, vec_bits);
-  return (group){(vec_half_bits)((both & 0xff) * 0x10001), (vec_bytes)((both >> 8) * 0x1010101)};
+// The weights of the first or the second of two inputs, as floats.
+INLINE vec floats_at(const word *lines, int which, int vector, const int kind) {
+  const int at = which * STRIP + vector * LANES;
+  if (kind == FP32) return (vec)words_load(lines + at);
+  if (kind == FP16) return vec_load_f16((const uint16_t *)lines + at);
+  const vec_bits pairs = words_load(lines + vector * LANES);
+  return (vec)(which ? pairs & 0xffff0000 : pairs << 16);
 }
 
-// A nibble times the step fits a byte, so two are multiplied at once.
-INLINE vec_bits int8_of(group g, vec_bits nibbles) {
-  return (vec_bits)((vec_bytes)((vec_half_bits)(nibbles & 0x0f0f0f0f) * g.step) + g.base);
-}
-
-// For a linear layer, which has one tap.
-INLINE void add_int4_products(const acc_narrow_product *p, int64_t row, const int rows,
-                              const int vectors, vec_bits sum[TILE_ROWS][TILE_VECTORS]) {
-  const word *a[TILE_ROWS], *b = p->b;
-  UNROLL for (int r = 0; r < rows; r++) a[r] = p->a[row + r];
-  const int64_t panel = p->panel, depth = p->depth;
-  for (int64_t k = 0; k < depth;) {
-    group groups[TILE_VECTORS];
-    UNROLL for (int v = 0; v < vectors; v++) {
-      __builtin_prefetch((const char *)(b + v * LANES / 2) + JUST_AHEAD, 0, 2);
-      groups[v] = group_at(b + v * LANES / 2);
-    }
-    b += panel / 2;
-    for (const int64_t end = k + GROUP / 4; k < end; k += 2, b += panel) {
-      UNROLL for (int v = 0; v < vectors; v++) {
-        __builtin_prefetch((const char *)(b + v * LANES) + JUST_AHEAD, 0, 2);
-        const vec_bits both = words_load(b + v * LANES);
-        const vec_bits low = int8_of(groups[v], both), high = int8_of(groups[v], both >> 4);
-        UNROLL for (int r = 0; r < rows; r++) {
-          sum[r][v] = dot_int8(sum[r][v], words_splat(a[r][k]), low);
-          sum[r][v] = dot_int8(sum[r][v], words_splat(a[r][k + 1]), high);
-        }
-      }
-    }
-  }
-}
-
-static void expand_int4(const word *from, int64_t depth, int64_t panel, word *to) {
-  for (int64_t k = 0; k < depth; k += GROUP / 4, from += panel / 2 + GROUP / 8 * panel) {
-    for (int64_t column = 0; column < panel; column += LANES) {
-      const group g = group_at(from + column / 2);
-      UNROLL for (int i = 0; i < GROUP / 4; i++) {
-        const vec_bits both = words_load(from + panel / 2 + i / 2 * panel + column);
-        words_store(to + (k + i) * panel + column, int8_of(g, both >> i % 2 * 4));
-      }
-    }
-  }
-}
-
-INLINE void multiply_tile(const acc_narrow_product *p, int64_t row, prefetcher *ahead,
-                          const int kind, const int rows, const int vectors) {
-  const int is_scaled = kind != BF16;
-  vec_bits sum[TILE_ROWS][TILE_VECTORS];
-  UNROLL for (int v = 0; v < vectors; v++) {
-    const vec_bits total = is_scaled ? words_load(p->header + p->panel + v * LANES) : (vec_bits){0};
+// Add the products of inputs 2 * pair and 2 * pair + 1 of each row's chunk.
+INLINE void add_pair(vec sum[][VECTORS], const void *chunks, int64_t pair, const word *lines,
+                     const int kind, const int rows) {
+  vec weights[VECTORS];
+#if defined(ACC_BF16)
+  if (kind == BF16) {
+    UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = (vec)words_load(lines + v * LANES);
     UNROLL for (int r = 0; r < rows; r++) {
-      sum[r][v] = is_scaled ? total * (uint32_t)-p->scalings[row + r].zero : total;
+      const vec_bits x = words_splat(((const bf16_chunk *)chunks)[r].pairs[pair]);
+      UNROLL for (int v = 0; v < VECTORS; v++) ACCUMULATE(vdpbf16ps, sum[r][v], x, weights[v]);
     }
+    return;
   }
-  if (kind == INT4) {
-    add_int4_products(p, row, rows, vectors, sum);
-  } else {
-    add_products(p, row, ahead, kind, rows, vectors, sum);
-  }
-
-  const acc_narrow_product own = *p;  // which the stores cannot change
-  const vec low = vec_splat(own.low), high = vec_splat(own.high);
-  UNROLL for (int v = 0; v < vectors; v++) {
-    const int64_t column = v * LANES, count = v == vectors - 1 ? own.columns - column : LANES;
-    const vec bias = own.bias ? vec_load_some(own.bias + column, count) : (vec){0};
-    const vec scale = is_scaled ? (vec)words_load(own.header + column) : (vec){0};
+#endif
+  UNROLL for (int which = 0; which < 2; which++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      vec loaded = floats_at(lines, which, v, kind);
+      KEEP_IN_A_REGISTER(loaded);
+      weights[v] = loaded;
+    }
     UNROLL for (int r = 0; r < rows; r++) {
-      vec y = (vec)sum[r][v] + bias;
-      if (is_scaled) {
-        y = __builtin_convertvector((vec_int)sum[r][v], vec) * scale;
-        y = vec_fma(y, vec_splat(own.scalings[row + r].scale), bias);
-      }
-      if (own.addend)
-        y += vec_load_some(own.addend + (row + r) * own.addend_stride + column, count);
-      vec_store_some(own.c + (row + r) * own.c_stride + column, vec_clamp(y, low, high), count);
+      const vec x = vec_splat(((const float_chunk *)chunks)[r].values[2 * pair + which]);
+      UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = vec_fma(x, weights[v], sum[r][v]);
+    }
+    FINISH_FIRST;
+  }
+}
+
+INLINE void add_floats(const acc_operands *p, word *sums, const int kind, const int rows) {
+  vec sum[TILE_ROWS][VECTORS];
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      sum[r][v] = (vec)words_load(sums + r * STRIP + v * LANES);
+    }
+  }
+  const char *chunks = p->rows, *next = p->next;
+  const word *lines = p->weights;
+  int64_t left = p->chunks;
+  do {
+    next = prefetched(next, p->step);
+    for (int64_t pair = 0; pair < CHUNK_LINES; pair++, lines += (1 + (kind == FP32)) * STRIP) {
+      add_pair(sum, chunks, pair, lines, kind, rows);
+    }
+    chunks += rows * (kind == BF16 ? sizeof(bf16_chunk) : sizeof(float_chunk));
+  } while (--left);
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      words_store(sums + r * STRIP + v * LANES, (vec_bits)sum[r][v]);
     }
   }
 }
 
-// One function for each shape of tile, so that its sums live in registers.
-#define DEFINE(kind, rows, vectors)                                                         \
-  static void tiles_##kind##_##rows##x##vectors(const acc_narrow_product *p, acc_range all, \
-                                                prefetcher *ahead) {                        \
-    for (int64_t row = all.begin; row < all.end; row += rows) {                             \
-      multiply_tile(p, row, ahead, kind, rows, vectors);                                    \
-    }                                                                                       \
-  }
-#define ENTRY(kind, rows, vectors) \
-  [kind][vectors - 1][rows - 1] = tiles_##kind##_##rows##x##vectors,
-#if TILE_VECTORS == 4
-#define WIDTHS(X, kind, rows) X(kind, rows, 1) X(kind, rows, 2) X(kind, rows, 3) X(kind, rows, 4)
-#else
-#define WIDTHS(X, kind, rows) X(kind, rows, 1) X(kind, rows, 2)
-#endif
-#define HIGH(X, rows) WIDTHS(X, BF16, rows) WIDTHS(X, INT8, rows)
-#define LOW(X, rows) HIGH(X, rows) WIDTHS(X, INT4, rows)
-#if TILE_ROWS == LOW_ROWS
-#define SHAPES(X) LOW(X, 1) LOW(X, 2) LOW(X, 3) LOW(X, 4)
-#else
-#define SHAPES(X) LOW(X, 1) LOW(X, 2) LOW(X, 3) LOW(X, 4) HIGH(X, 5) HIGH(X, 6)
-#endif
-SHAPES(DEFINE)
-typedef void tiles(const acc_narrow_product *, acc_range, prefetcher *);
-static tiles *const TILES[KINDS][TILE_VECTORS][TILE_ROWS] = {SHAPES(ENTRY)};
-
-// Pass every row over the panel, in tiles of nearly equal height.
-static void multiply(const acc_narrow_product *p, int kind) {
-  tiles *const *by_height = TILES[kind][acc_ceildiv(p->columns, LANES) - 1];
-  const int64_t count = acc_ceildiv(p->rows, TILE_ROWS), height = p->rows / count;
-  const int64_t taller = (p->rows - height * count) * (height + 1);
-  const int64_t steps = count * p->y_taps * p->x_taps * p->depth;
-  prefetcher ahead = {p->cold, acc_min(acc_ceildiv(p->cold_bytes, steps), LINE_BYTES)};
-  if (count == 1 && p->cold == (const char *)(p->b + steps * p->panel)) {
-    // There is no arithmetic to hide a whole panel behind.
-    ahead = (prefetcher){(const char *)p->b + JUST_AHEAD, p->panel * sizeof(word)};
-  }
-  if (taller) by_height[height](p, (acc_range){0, taller}, &ahead);
-  by_height[height - 1](p, (acc_range){taller, p->rows}, &ahead);
+// A line of a chunk of a strip, as int8. A nibble times the step
+// fits a byte, and so does that plus the base, so two are made at once.
+INLINE vec_bits codes_at(const word *chunk, int line, int vector, const int kind) {
+  chunk += vector * LANES;
+  if (kind == INT8) return words_load(chunk + line * STRIP);
+  const vec_half_bits group = (vec_half_bits)words_load(chunk), base = group >> 8;
+  const vec_bits both = words_load(chunk + (1 + line / 2) * STRIP);
+  const vec_bits nibbles = both >> line % 2 * 4 & 0x0f0f0f0f;
+  return (vec_bits)((vec_half_bits)nibbles * (group & 0xff) + (base | base << 8));
 }
 
-void acc_multiply_bf16(const acc_narrow_product *p) { multiply(p, BF16); }
-void acc_multiply_int8(const acc_narrow_product *p) { multiply(p, INT8); }
-
-// Several tiles share the work of unpacking the weights.
-void acc_multiply_int4(const acc_narrow_product *p) {
-  if (p->rows <= LOW_ROWS) return multiply(p, INT4);
-  acc_narrow_product as_int8 = *p;
-  expand_int4(p->b, p->depth, p->panel, p->expanded);
-  as_int8.b = p->expanded;
-  multiply(&as_int8, INT8);
+INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, word *sums,
+                    const int kind, const int rows) {
+  vec_bits sum[TILE_ROWS][VECTORS];
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = words_splat(chunks[r].starts[run]);
+  }
+  UNROLL for (int i = 0; i < RUN_LINES; i++) {
+    const int line = run * RUN_LINES + i;
+    vec_bits codes[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = codes_at(weights, line, v, kind);
+    UNROLL for (int r = 0; r < rows; r++) {
+      const vec_bits x = words_splat(chunks[r].codes[line]);
+      UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = dot_int8(sum[r][v], codes[v], x);
+    }
+  }
+  UNROLL for (int r = 0; r < rows; r++) {
+    const vec_bits multiplier = words_splat(chunks[r].multiplier);
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      word *total = sums + r * STRIP + v * LANES;
+      words_store(total, words_load(total) + run_total(sum[r][v], multiplier));
+    }
+  }
 }
+
+INLINE void add_integers(const acc_operands *p, word *sums, const int kind, const int rows) {
+  const int8_chunk *chunks = p->rows;
+  const word *weights = p->weights;
+  const char *next = p->next;
+  for (int64_t left = p->chunks, step = p->step; left; left--, chunks += rows) {
+    next = prefetched(next, step);
+    UNROLL for (int run = 0; run < CHUNK_LINES / RUN_LINES; run++) {
+      add_run(chunks, weights, run, sums, kind, rows);
+      FINISH_FIRST;
+    }
+    weights += (kind == INT8 ? CHUNK_LINES : INT4_LINES) * STRIP;
+  }
+}
+
+INLINE void expand_halves(const word *from, int64_t chunks, word *to, const int kind) {
+  for (int64_t left = chunks * CHUNK_LINES; left; left--, from += STRIP, to += 2 * STRIP) {
+    vec floats[2 * VECTORS];
+    UNROLL for (int i = 0; i < 2 * VECTORS; i++) {
+      floats[i] = floats_at(from, i / VECTORS, i % VECTORS, kind);
+    }
+    UNROLL for (int i = 0; i < 2 * VECTORS; i++) words_store(to + i * LANES, (vec_bits)floats[i]);
+  }
+}
+
+void acc_expand_fp16(const word *from, int64_t chunks, word *to) {
+  expand_halves(from, chunks, to, FP16);
+}
+
+void acc_expand_bf16(const word *from, int64_t chunks, word *to) {
+  expand_halves(from, chunks, to, BF16);
+}
+
+void acc_expand_int4(const word *restrict from, int64_t chunks, word *restrict to) {
+  for (; chunks; chunks--, from += INT4_LINES * STRIP, to += CHUNK_LINES * STRIP) {
+    for (int v = 0; v < VECTORS; v++) {
+      UNROLL for (int line = 0; line < CHUNK_LINES; line++) {
+        words_store(to + line * STRIP + v * LANES, codes_at(from, line, v, INT4));
+      }
+    }
+  }
+}
+
+// One function for each height of tile, so that its sums live in registers.
+#define DEFINE(kind, rows)                                                              \
+  static void tile_##kind##_##rows(const acc_operands *p, word *sums) {                 \
+    if (rows > (kind == INT4 ? INT4_TILE_ROWS : TILE_ROWS)) __builtin_trap();           \
+    kind >= INT8 ? add_integers(p, sums, kind, rows) : add_floats(p, sums, kind, rows); \
+  }
+#define ENTRY(kind, rows) tile_##kind##_##rows,
+#define HEIGHTS(X, kind) \
+  X(kind, 1)             \
+  X(kind, 2)             \
+  X(kind, 3)             \
+  X(kind, 4)             \
+  X(kind, 5) X(kind, 6) X(kind, 7) X(kind, 8) X(kind, 9) X(kind, 10) X(kind, 11) X(kind, 12)
+#define TILES(name, kind) \
+  HEIGHTS(DEFINE, kind)   \
+  acc_tile *const acc_##name##_tiles[] = {HEIGHTS(ENTRY, kind)}
+
+TILES(fp32, FP32);
+TILES(fp16, FP16);
+TILES(bf16, BF16);
+TILES(int8, INT8);
+TILES(int4, INT4);

@@ -1,0 +1,137 @@
+"""A narrow weight as a few compact tensors, which are alike on every processor.
+
+Narrow ops, and the backends that pack their weights, take their codes from `encoded` alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from acc.ir import codes, filters, mixing
+
+_AT_ONCE = 1 << 18  # weights, so that what is made from them stays in cache
+
+
+def _pieces(matrix: Tensor) -> list[slice]:
+    step = max(_AT_ONCE // matrix.shape[1], 1)
+    return [slice(at, at + step) for at in range(0, len(matrix), step)]
+
+
+def _by_rows(compute: Callable[..., Sequence[Tensor]], *matrices: Tensor) -> list[Tensor]:
+    """The results of `compute`, which treats each row alone, with no large temporary."""
+    results: list[Tensor] = []
+    for rows in _pieces(matrices[0]):
+        parts = compute(*(matrix[rows] for matrix in matrices))
+        results = results or [part.new_empty((len(matrices[0]), *part.shape[1:])) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[rows] = part
+    return results
+
+
+class Fp16(NamedTuple):
+    """Of a model whose own weights and inputs these are, so that nothing is rounded."""
+
+    values: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Fp16:
+        return cls(weight.half())
+
+    def decoded(self, shape: Sequence[int]) -> Tensor:
+        return self.values.float()
+
+    def product(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.values.to(input.dtype))
+
+
+class Bf16(NamedTuple):
+    values: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> Bf16:
+        return cls(weight.bfloat16())
+
+    def decoded(self, shape: Sequence[int]) -> Tensor:
+        return self.values.float()
+
+    def rows(self, indices: Tensor, features: int) -> Tensor:
+        return F.embedding(indices, self.values).float()
+
+    def product(self, input: Tensor) -> Tensor:
+        return F.linear(input.bfloat16().to(input.dtype), self.values.to(input.dtype))
+
+
+def _mixed_parts(weight: Tensor, encode: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
+    """What `encode` makes of the mixed rows, and then the factors."""
+    squares = sum(weight[rows].float().square().sum(0) for rows in _pieces(weight))
+    factors = mixing.factors_for(torch.as_tensor(squares).sqrt())
+    mixed = mixing.WeightMixer(factors)
+    return [*_by_rows(lambda rows: encode(mixed(rows)), weight), factors]
+
+
+class MixedInt8(NamedTuple):
+    """A matrix whose mixed rows are `codes * scale`."""
+
+    codes: Tensor
+    scale: Tensor
+    factors: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> MixedInt8:
+        return cls(*_mixed_parts(weight, codes.int8_of_weights))
+
+    def decoded(self, shape: Sequence[int]) -> Tensor:
+        return _by_rows(lambda *rows: [self._unmixed(*rows, shape[1])], self.codes, self.scale)[0]
+
+    def rows(self, indices: Tensor, features: int) -> Tensor:
+        chosen = (F.embedding(indices, part) for part in (self.codes, self.scale))
+        return self._unmixed(*chosen, features)
+
+    def _unmixed(self, codes: Tensor, scale: Tensor, features: int) -> Tensor:
+        return mixing.unmixed_weights(codes.to(scale.dtype), self.factors)[..., :features] * scale
+
+    def product(self, input: Tensor) -> Tensor:
+        x, scale = codes.of_inputs(mixing.mixed_inputs(input, self.factors))
+        return F.linear(x, self.codes.to(input.dtype)) * self.scale.view(-1) * scale
+
+
+class MixedInt4(NamedTuple):
+    """As `MixedInt8`, where the codes of a group of 32 are `nibble * step + base`."""
+
+    nibbles: Tensor
+    step: Tensor
+    base: Tensor
+    scale: Tensor
+    factors: Tensor
+
+    @classmethod
+    def of(cls, weight: Tensor) -> MixedInt4:
+        return cls(*_mixed_parts(weight, codes.int4_of_weights))
+
+    def _as_int8(self) -> MixedInt8:
+        (whole,) = _by_rows(codes.int8_of_int4, self.nibbles, self.step, self.base)
+        return MixedInt8(whole, self.scale, self.factors)
+
+    def decoded(self, shape: Sequence[int]) -> Tensor:
+        return self._as_int8().decoded(shape)
+
+    def product(self, input: Tensor) -> Tensor:
+        return self._as_int8().product(input)
+
+
+_OF_MATRICES = {"fp16": Fp16, "bf16": Bf16, "int8": MixedInt8, "int4": MixedInt4}
+_OF_KERNELS = {"bf16": Bf16, "int8": filters.Int8Filters}
+
+
+def encoding_of(format: str, rank: int) -> Any:
+    """The class whose fields are the parts of such a weight."""
+    return (_OF_MATRICES if rank == 2 else _OF_KERNELS)[format]
+
+
+def encoded(format: str, weight: Tensor) -> Any:
+    return encoding_of(format, weight.dim()).of(weight)
