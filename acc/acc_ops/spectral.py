@@ -20,9 +20,13 @@ def fftn(*, input: Tensor, s: Any = None, dim: Any = None, norm: str | None = No
 
 
 @acc_op()
-def rfft_pairs(*, input: Tensor, norm: str | None = None) -> Tensor:
+def rfft_pairs(*, input: Tensor, window: Tensor | None = None, norm: str | None = None) -> Tensor:
     """The transform along the last dim, with one more for the real and the imaginary part."""
-    return torch.view_as_real(torch.fft.rfft(input, norm=norm))
+    if window is not None and window.shape != input.shape[-1:]:
+        raise ValueError(f"the window is {window.shape}, and a row {input.shape[-1:]}")
+    return torch.view_as_real(
+        torch.fft.rfft(input if window is None else input * window, norm=norm)
+    )
 
 
 @maps("fft.rfft", "aten.fft_rfft")
@@ -65,8 +69,8 @@ def _stft(
     if center:
         input = F.pad(input.unsqueeze(-2), (n_fft // 2,) * 2, pad_mode).squeeze(-2)
     before = (n_fft - width) // 2
-    frames = input.unfold(-1, n_fft, hop) * F.pad(window, (before, n_fft - width - before))
-    pairs = rfft_pairs(input=frames, norm="ortho" if normalized else None)
+    frames, window = input.unfold(-1, n_fft, hop), F.pad(window, (before, n_fft - width - before))
+    pairs = rfft_pairs(input=frames, window=window, norm="ortho" if normalized else None)
     if onesided is False:
         mirrored = pairs[..., 1 : (n_fft + 1) // 2, :].flip(-2) * pairs.new_tensor([1, -1])
         pairs = torch.cat([pairs, mirrored], -2)

@@ -299,6 +299,7 @@ def _reductions() -> _Calls:
     yield "histc", {"input": _ROWS, "bins": 4, "min": -2, "max": 2}
     for length, norm in ((1, None), (2, None), (63, "ortho"), (40, "forward"), (176, None)):
         yield "rfft_pairs", {"input": x(N, 5, length, finite=True), "norm": norm}
+    yield "rfft_pairs", {"input": x(N, 30, finite=True), "window": w(30)}
     for p, points in ((2, 3), (2, 30), (1, 3), (0, 3), (1.5, 3), (math.inf, 3)):
         sets = {"input": x(N, 5, 7, finite=points > 3), "other": x(points, 7, finite=points > 3)}
         yield "cdist", {**sets, "p": p, "compute_mode": "use_mm_for_euclid_dist_if_necessary"}

@@ -217,8 +217,9 @@ def _has_a_short_length(node: Any) -> str | None:
 
 
 @converter(ops.rfft_pairs, requires=[is_float32, _has_a_short_length])
-def _rfft(b: OnnxBuilder, *, input: Value, norm: str | None) -> str:
+def _rfft(b: OnnxBuilder, *, input: Value, window: Value | None, norm: str | None) -> str:
     """As a product with the transform's matrix, which onnxruntime does faster than its DFT."""
     impulses = torch.eye(input.shape[-1], dtype=torch.float64, device="cpu")
     matrix = b.literal(ops.rfft_pairs(input=impulses, norm=norm).flatten(1), input.dtype)
-    return b.reshape(b.op("MatMul", input, matrix), b.result.shape)
+    rows = input if window is None else b.op("Mul", input, window)
+    return b.reshape(b.op("MatMul", rows, matrix), b.result.shape)

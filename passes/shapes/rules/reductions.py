@@ -131,9 +131,11 @@ def _cdist(env: ShapeEnv, *, input: Shaped, other: Shaped, p: Any, **_: Any) -> 
 
 
 @rule("rfft_pairs")
-def _rfft_pairs(env: ShapeEnv, *, input: Shaped, **_: Any) -> Shaped:
+def _rfft_pairs(env: ShapeEnv, *, input: Shaped, window: Any, **_: Any) -> Shaped:
     require_dims(input)
     require_at_least(env, 1, "a size", input.shape)
+    if window is not None:
+        require_shape(env, "the sizes of the window and a row", window.shape, input.shape[-1:])
     return shaped((*input.shape[:-1], env.floor_div(input.shape[-1], 2) + 1, 2))
 
 

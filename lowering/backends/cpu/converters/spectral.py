@@ -63,17 +63,17 @@ def _does_not_suit_lanes(node: Any) -> str | None:
     slower=[_does_not_suit_lanes],
 )
 @labelled
-def _rfft(b: CpuBuilder, *, input: Array, norm: str | None) -> Array:
-    signals, bins = views.as_matrix(input), b.result.shape[-2]
-    rows, length = signals.shape[0], int(signals.shape[1])
-    radices = _radices(length)
+def _rfft(b: CpuBuilder, *, input: Array, window: Array | None, norm: str | None) -> Array:
+    *signals, frames, length = (1, *input.shape[:-1], int(input.shape[-1]))
+    rows, radices, bins = sizes.product((*signals, frames)), _radices(length), length // 2 + 1
     job = {
-        "input": signals,
+        "input": views.reshaped(input, (sizes.product(signals), frames, length)),
+        "window": window,
         "turns": b.derived((length, 2), torch.float32, _turns, length),
         "radices": b.derived((len(radices) + 1,), torch.int32, _listed, radices),
         "places": b.derived((math.prod(radices),), torch.int32, _places, radices),
         "scale": {"forward": 1 / length, "ortho": length**-0.5}.get(str(norm), 1),
-        **{"rows": rows, "length": length},
+        **{"rows": rows, "frames": frames, "length": length},
     }
     (parts,) = b.launch("rfft", job, output=(rows, 2, bins))
     return views.reshaped(views.moved(parts, 1, 2), b.result.shape)

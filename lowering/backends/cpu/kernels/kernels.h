@@ -212,10 +212,11 @@ typedef struct {
 // complex one of m points, where m is half the length if that is even, and otherwise all of it.
 extern const acc_kernel acc_rfft;
 typedef struct {
-  acc_view input, output;  // [row][time], and [row][real, imaginary][frequency]
+  acc_view input, window;  // [signal][frame][time], and [time], which multiplies each row
+  acc_view output;         // [signal, frame][real, imaginary][frequency]
   acc_view turns;          // [t][real, imaginary] of exp(-2 pi i t / length)
   acc_view radices;        // int32, whose product is m: 4, 2 or odd
   acc_view places;         // int32: where passes of those radices leave each of the m frequencies
-  int64_t rows, length;
+  int64_t rows, frames, length;
   float scale;
 } acc_rfft_job;

@@ -5,6 +5,8 @@
 #include "kernels.h"
 #include "vec.h"
 
+#define NEAR_BYTES (24 * 1024)  // that stay in any first-level cache
+
 typedef struct {
   vec re, im;
 } pair;
@@ -67,42 +69,54 @@ INLINE void butterfly_odd(pair *z, int64_t gap, const float *turns, int64_t step
   }
 }
 
-// Depth first, so that a block is finished while it is in cache.
-static void transform(const acc_rfft_job *job, pair *z, int64_t span, const int32_t *radices,
-                      pair *spare) {
+INLINE void pass(const acc_rfft_job *job, pair *z, int64_t blocks, int64_t span,
+                 const int64_t radix, pair *spare) {
   const float *turns = job->turns.data;
-  const int64_t radix = *radices, gap = span / radix;
-  const int64_t unit = job->length / span, root = job->length / radix;
-  for (int64_t j = 0; j < gap; j++) {
-    if (radix == 4) {
-      butterfly_4(z + j, gap, turns, j * unit);
-    } else if (radix == 2) {
-      butterfly_2(z + j, gap, turns, j * unit);
-    } else if (radix == 3) {
-      butterfly_odd(z + j, gap, turns, j * unit, root, 3, (pair[3]){0});
-    } else if (radix == 5) {
-      butterfly_odd(z + j, gap, turns, j * unit, root, 5, (pair[5]){0});
-    } else {
-      butterfly_odd(z + j, gap, turns, j * unit, root, radix, spare);
+  const int64_t gap = span / radix, unit = job->length / span, root = job->length / radix;
+  for (pair *end = z + blocks * span; z < end; z += span) {
+    for (int64_t j = 0; j < gap; j++) {
+      if (radix == 4) {
+        butterfly_4(z + j, gap, turns, j * unit);
+      } else if (radix == 2) {
+        butterfly_2(z + j, gap, turns, j * unit);
+      } else {
+        butterfly_odd(z + j, gap, turns, j * unit, root, radix, spare);
+      }
     }
   }
-  for (int64_t r = 0; gap > 1 && r < radix; r++) {
-    transform(job, z + r * gap, gap, radices + 1, spare);
+}
+
+// Blocks that are too many to stay in cache are each finished before the next is begun.
+static void transform(const acc_rfft_job *job, pair *z, int64_t blocks, int64_t span,
+                      const int32_t *radix, pair *spare) {
+  for (; span > 1; blocks *= *radix, span /= *radix++) {
+    if (blocks > 1 && blocks * span * sizeof(pair) > NEAR_BYTES) {
+      while (blocks--) transform(job, z + blocks * span, 1, span, radix, spare);
+      return;
+    }
+    pair in_registers[5];
+    UNROLL for (int small = 2; small <= 5; small++) {  // a copy of the loop for each
+      if (*radix == small) pass(job, z, blocks, span, small, in_registers);
+    }
+    if (*radix > 5) pass(job, z, blocks, span, *radix, spare);
   }
 }
 
 static void load_rows(const acc_rfft_job *job, acc_range rows, pair *z) {
-  for (int64_t time = 0; time < job->length; time += LANES) {
+  const float *from[LANES], *window = job->window.data;
+  for (int i = 0; i < LANES; i++) {
+    const int64_t row = acc_min(rows.begin + i, rows.end - 1);
+    from[i] = acc_matrix(&job->input, row / job->frames, row % job->frames);
+  }
+  for (int64_t time = 0, left = job->length; left > 0; time += LANES, left -= LANES) {
+    const vec weights = window ? vec_load_some(window + time, left) : vec_splat(1);
     vec block[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) {
-      const float *row = acc_row(&job->input, acc_min(rows.begin + i, rows.end - 1));
-      block[i] = vec_load_some(row + time, job->length - time);
-    }
+    UNROLL for (int i = 0; i < LANES; i++) block[i] = vec_load_some(from[i] + time, left) * weights;
     vec_transpose(block);
     if (job->length % 2) {
       UNROLL for (int i = 0; i < LANES; i++) z[time + i] = (pair){block[i]};
     } else {
-      memcpy(z + time / 2, block, sizeof block);
+      UNROLL for (int i = 0; i < LANES; i += 2) z[(time + i) / 2] = (pair){block[i], block[i + 1]};
     }
   }
 }
@@ -122,7 +136,7 @@ static void store_rows(const acc_rfft_job *job, acc_range rows, const pair *z) {
   const int64_t count = job->length / 2 + 1;
   for (int64_t k = 0; k < count; k += LANES) {
     vec parts[2][LANES];
-    for (int i = 0; i < LANES; i++) {
+    UNROLL for (int i = 0; i < LANES; i++) {
       const pair value = frequency(job, z, acc_min(k + i, count - 1));
       parts[0][i] = value.re * job->scale, parts[1][i] = value.im * job->scale;
     }
@@ -146,7 +160,7 @@ static void run(const acc_team *team, const void *data, float *scratch) {
   for (int64_t group = mine.begin; group < mine.end; group++) {
     const acc_range rows = {group * LANES, acc_min((group + 1) * LANES, job->rows)};
     load_rows(job, rows, z);
-    if (points > 1) transform(job, z, points, job->radices.data, z + points);
+    transform(job, z, 1, points, job->radices.data, z + points);
     store_rows(job, rows, z);
   }
 }

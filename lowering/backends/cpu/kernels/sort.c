@@ -3,10 +3,11 @@
 // PyTorch does not promise an order for ties, but has one: that of an introsort on the median of
 // three, of the same for a selection, and of a heap if few are wanted. These make the same moves,
 // so that a tie falls as it does in eager, but find them without branching on the data.
+#include "integers.h"
 #include "kernels.h"
-#include "vec.h"
 
 #define SHORT_RUN 16   // is sorted by insertion
+#define FEW 64         // the bits of a word
 #define HEAP_SHARE 64  // a heap selects one in this many, or fewer
 
 // The key is the high half, and the element's place is the low one.
@@ -160,6 +161,31 @@ static void select_by_heap(const sorter *s, const acc_sort_job *job, const void 
   sort_heap(s, heap, job->k);
 }
 
+// Few floats go straight to their ranks, which vectors count. That fails if two that are wanted
+// have one rank, as ties do, and NaN and the first number.
+static int place_by_rank(const acc_sort_job *job, const float *row, int64_t *output) {
+  const float sign = job->is_descending ? -1 : 1;
+  int32_t ranks[FEW];
+  for (int64_t at = 0; at < job->length; at += LANES) {
+    const vec own = vec_load_some(row + at, job->length - at) * sign;
+    vec_int rank = {0};
+    for (int64_t other = 0; other < job->length; other++) {
+      rank += mask_to_ints(vec_lt(vec_splat(row[other] * sign), own));
+    }
+    memcpy(ranks + at, &rank, sizeof rank);
+  }
+  int64_t places[FEW];
+  uint64_t taken = 0, shared = 0;
+  for (int64_t at = 0; at < job->length; at++) {
+    places[ranks[at]] = at;
+    shared |= taken & 1ull << ranks[at];
+    taken |= 1ull << ranks[at];
+  }
+  if (shared << (FEW - job->k)) return 0;
+  for (int64_t at = 0; at < job->k; at++) output[at] = places[at];
+  return 1;
+}
+
 static int uses_a_heap(const acc_sort_job *job) { return job->k * HEAP_SHARE <= job->length; }
 
 // In items, each with room for its two places, for a thread.
@@ -180,9 +206,12 @@ static void order_rows(const acc_team *team, const acc_sort_job *job, float *scr
   const int is_stable = !selects && job->length >= job->stable_from;
   const sorter s = {is_stable ? 0 : UINT64_MAX, places, places + room};
   const int64_t stride = job->input.strides[0] * (job->has_floats ? 4 : 8);
+  const int are_few = job->has_floats && job->is_sorted && job->length <= FEW;
   const acc_range mine = acc_part((acc_range){0, job->rows}, workers, team->index);
   for (int64_t number = mine.begin; number < mine.end; number++) {
     const char *row = (const char *)job->input.data + number * stride;
+    int64_t *output = (int64_t *)job->output.data + number * job->output.strides[0];
+    if (are_few && place_by_rank(job, (const float *)row, output)) continue;
     if (uses_a_heap(job)) {
       select_by_heap(&s, job, row, items);
     } else {
@@ -190,7 +219,6 @@ static void order_rows(const acc_team *team, const acc_sort_job *job, float *scr
       if (selects) settle(&s, items, job->length, job->k - 1);
       if (job->is_sorted) sort(&s, items, job->k - selects, patience(job->k - selects));
     }
-    int64_t *output = (int64_t *)job->output.data + number * job->output.strides[0];
     for (int64_t at = 0; at < job->k; at++) output[at] = items[at];
   }
 }
