@@ -7,6 +7,7 @@ from typing import Any
 from passes.core.manager import PassManager, fixed_point
 from passes.optimize.cleanup import merge_common_subexpressions, remove_dead_code, remove_exceptions
 from passes.optimize.complex_pairs import complex_pairs
+from passes.optimize.experts import group_experts
 from passes.optimize.fold_weights import affine_batch_norms, fold_weights
 from passes.optimize.fuse import fuse_epilogues
 from passes.optimize.merge_linears import merge_linears
@@ -28,6 +29,7 @@ def default_pipeline(*, dynamic_shapes: Any = None, keep_checks: bool = False) -
             numbers_to_tensors,
             complex_pairs,
             fixed_point("clean_up", [simplify, merge_common_subexpressions]),
+            group_experts,
             recognize,
             fold_weights,
             affine_batch_norms,

@@ -127,6 +127,9 @@ def _unpacked(unpack: Callable[[], Any]) -> dict[str, Any]:
 def quantized_linear(
     *, input: Tensor, weight: Tensor, bias: Tensor | None, acc_out_ty: TensorMetadata
 ) -> Tensor:
+    if input.shape[-1:] == weight.shape[1:] == (0,):  # torch's kernel would leave it unwritten
+        sums = torch.nn.functional.linear(input.dequantize(), weight.dequantize(), bias)
+        return torch.quantize_per_tensor(sums, *_scale_and_zero(acc_out_ty), input.dtype)
     packed = torch.ops.quantized.linear_prepack(weight, bias)
     return torch.ops.quantized.linear(input, packed, *_scale_and_zero(acc_out_ty))
 

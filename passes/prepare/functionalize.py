@@ -22,7 +22,7 @@ from passes.prepare import aliases, scatter
 from passes.prepare.aliases import Family
 from passes.prepare.specialize import replace_by_literal
 from passes.shapes import sizes
-from passes.shapes.inference import shape_of, symbolic
+from passes.shapes.inference import set_symbolic, shape_of, symbolic
 from passes.shapes.strides import hold_strides
 
 
@@ -147,6 +147,9 @@ class _Rewriter:
             if view.target is not ops.copy_:
                 handed_back = value in derived.for_caller
                 value = analysis.op_of(view)(**self.views[view] | {"input": value})
+                if value in derived.unruled:  # no rule describes it, but it is what `view` was
+                    metadata.set_described(value, facts.tensor_meta[view])
+                    set_symbolic(value, symbolic(view))
                 if handed_back:
                     analysis.reserve_for_caller(value)
                 metadata.set_source(value, facts.source[view])

@@ -214,6 +214,8 @@ class ShapeEnv:
 
     def floor_div(self, a: Size, b: Size) -> Size:
         self.require("ne", b, 0, "it divides by 0")
+        if self.depends_on_data(b) and self.sample(b) == 0:
+            raise UnknownError  # eager took the sample, so this is not its formula
         return sizes.floor_div(a, b)
 
     def ceil_div(self, a: Size, b: Size) -> Size:

@@ -94,3 +94,14 @@ def test_rowwise_embedding_bags(width):
     args = (torch.randint(10, (7,)), torch.tensor([0, 1, 5]), torch.rand(7))
     assert op_names(traced) == [name]
     assert torch.equal(traced(*args), model(*args))
+
+
+def test_a_linear_layer_with_no_inputs_gives_its_bias():
+    x = torch.quantize_per_tensor(torch.ones(18, 0), 0.25, 64, torch.quint8)
+    weight, bias = (
+        torch.quantize_per_tensor(torch.ones(3, 0), 0.5, 0, torch.qint8),
+        torch.arange(3.0),
+    )
+    out = acc_utils.build_raw_tensor_meta(qparams={"scale": 0.5, "zero_point": 100})
+    result = acc_ops.quantized_linear(input=x, weight=weight, bias=bias, acc_out_ty=out)
+    assert torch.equal(result.dequantize(), bias.expand(18, 3))

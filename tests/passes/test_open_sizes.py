@@ -236,6 +236,15 @@ def test_a_split_into_parts_of_no_rows_fails():
     assert fails(fast, torch.zeros(3))
 
 
+def test_a_split_of_no_rows_into_parts_of_no_rows_is_lowered():
+    def model(x):
+        rows = x[x > 0]
+        rows[:1] += 1
+        return rows.split(rows.shape[0] % 3)[-1] * 2
+
+    agree(lower(model, [torch.zeros(3)], backend="reference"), model, torch.zeros(3))
+
+
 def test_a_division_by_a_count_of_zero_fails_even_if_it_cancels():
     def model(x):
         count = len(x.nonzero())

@@ -48,9 +48,21 @@ def test_offsets_that_fall_are_refused(ends, fast):
         fast(torch.randn(6, 12), offsets(*ends))
 
 
+def test_a_weight_picked_for_each_row_wraps_and_is_checked():
+    def model(x, ids):
+        return x[:, None] @ WEIGHT[ids]
+
+    x, ids = torch.randn(5, 12), torch.tensor([3, -1, 0, -4, 3])
+    fast = lower(model, [x, ids], backend="cpu", dynamic_shapes=True, fallback=False)
+    assert "grouped" in [each.name for each in profile(fast, [x, ids], repeat=1).kernels]
+    torch.testing.assert_close(fast(x[1:], ids[1:]), model(x[1:], ids[1:]))
+    with pytest.raises(RunError, match="out of range"):
+        fast(x, ids + 1)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("way", "kernel"), [("grouped_mm", "grouped"), ("batched_mm", "matmul")])
-def test_the_experts_of_a_language_model_are_native(way, kernel):
+@pytest.mark.parametrize("way", ["grouped_mm", "batched_mm"])
+def test_the_experts_of_a_language_model_are_native(way):
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
     config = transformers.MixtralConfig(
         **sizes, num_attention_heads=2, num_key_value_heads=1, use_cache=False
@@ -59,7 +71,7 @@ def test_the_experts_of_a_language_model_are_native(way, kernel):
     sample, other = torch.randint(50, (2, 2, 9))
     lowered = lower(model, sample, backend="cpu", fallback=False)
     assert_agrees(model, lowered, [other])
-    assert sum(each.name == kernel for each in profile(lowered, sample, repeat=1).kernels) >= 2
+    assert sum(each.name == "grouped" for each in profile(lowered, sample, repeat=1).kernels) >= 2
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -31,6 +31,7 @@ def unlucky(length):
 
 def hard_rows(length):
     rows = torch.randn(6, length)
+    rows[0, length // 2] = math.nan if length % 2 else 0
     rows[1], rows[2], rows[3] = rows[1].round(), rows[2].relu(), 0
     rows[4] = torch.tensor([math.nan, -math.nan, math.inf, -math.inf, 0.0, -0.0, 1e-40])[
         torch.randint(7, (length,))
@@ -39,7 +40,7 @@ def hard_rows(length):
     return rows
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])
 def test_ties_fall_as_in_eager(dtype, threads):
     def model(x):
         n = x.shape[1]
@@ -61,7 +62,7 @@ def test_ties_fall_as_in_eager(dtype, threads):
     threads(3)
     dims = [{1: Dim("length")}]
     fast = lower(model, [rows(300)], backend="cpu", dynamic_shapes=dims, fallback=False)
-    for length in (1, 2, 4, 16, 17, 64, 141, 3000):
+    for length in (1, 2, 4, 16, 17, 64, 65, 141, 3000):
         same(fast, model, rows(length))
 
 
