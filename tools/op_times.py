@@ -9,6 +9,7 @@ takes eager some milliseconds. Layers have the sizes of real models instead, and
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import statistics
 import sys
@@ -46,7 +47,7 @@ LAYERS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "unfold": (lambda: nn.Unfold(3), (1, 32, 56, 56)),
     "adaptive_max_pool2d": (lambda: nn.AdaptiveMaxPool2d(7), _IMAGES[2]),
     **{
-        f"{name}{axes}d": (lambda c=getattr(nn, f"{kind}{axes}d"), a=arguments: c(*a), shape)  # type: ignore[misc]
+        f"{name}{axes}d": (functools.partial(getattr(nn, f"{kind}{axes}d"), *arguments), shape)
         for axes, shape in _IMAGES.items()
         for name, kind, arguments in (
             ("conv", "Conv", (shape[1], 32, 3, 2)),
@@ -148,7 +149,7 @@ def timed(name: str, function: Callable[..., Any], inputs: list[Tensor]) -> Timi
     if not fast.report.partitions:
         return None
     eager, ours = median_seconds([function, fast], (inputs, {}), 0.1)
-    shapes = ", ".join("×".join(map(str, x.shape)) for x in inputs if x.dim())
+    shapes = ", ".join("x".join(map(str, x.shape)) for x in inputs if x.dim())
     return Timing(name, shapes, eager, ours / eager)
 
 
@@ -156,7 +157,7 @@ def timed(name: str, function: Callable[..., Any], inputs: list[Tensor]) -> Timi
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("-k", help="only the ops of these names")
-    parser.add_argument("--all", action="store_true", help=f"also print those under {SLOW}×")
+    parser.add_argument("--all", action="store_true", help=f"also print those under {SLOW}x")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     timings: list[Timing] = []
@@ -183,8 +184,8 @@ def main() -> int:
         print(f"\n{len(names)} {why}: {', '.join(names)}")
     ratios = [timing.ratio for timing in timings]
     print(
-        f"\n{sum(ratio > SLOW for ratio in ratios)} of {len(ratios)} take over {SLOW}× eager's time;"
-        f" the geometric mean is {statistics.geometric_mean(ratios or [1]):.2f}×"
+        f"\n{sum(ratio > SLOW for ratio in ratios)} of {len(ratios)} take over {SLOW}x eager's time;"
+        f" the geometric mean is {statistics.geometric_mean(ratios or [1]):.2f}x"
     )
     return int("refused" in untimed)
 
