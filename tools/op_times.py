@@ -183,10 +183,8 @@ def main() -> int:
     for why, names in untimed.items():
         print(f"\n{len(names)} {why}: {', '.join(names)}")
     ratios = [timing.ratio for timing in timings]
-    print(
-        f"\n{sum(ratio > SLOW for ratio in ratios)} of {len(ratios)} take over {SLOW}x eager's time;"
-        f" the geometric mean is {statistics.geometric_mean(ratios or [1]):.2f}x"
-    )
+    slow, mean = sum(ratio > SLOW for ratio in ratios), statistics.geometric_mean(ratios or [1])
+    print(f"\n{slow} of {len(ratios)} take over {SLOW}x eager's time (geometric mean {mean:.2f}x)")
     return int("refused" in untimed)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import builtins
 import copy
 import functools
+import importlib
 import keyword
 import re
 from collections.abc import Callable, Mapping
@@ -164,6 +165,8 @@ def _node(
         case {"kind": "call", "op": str(op), "arguments": dict(arguments)}:
             if op not in ops:
                 raise UnknownOpError(op)
+            if ops[op] is acc_ops.nms:
+                importlib.import_module("torchvision")  # to fail now if it is missing
             kwargs = OPS[ops[op]].complete({k: reader.plain(v) for k, v in arguments.items()})
             if ops[op] is acc_ops.attribute and typed(kwargs["name"], str).startswith("__"):
                 raise ValueError(f"it reads the attribute {kwargs['name']!r:.40}")
