@@ -17,9 +17,10 @@ def _seeded():
 
 
 @pytest.fixture
-def threads():
-    """`torch.set_num_threads`, undone after the test."""
+def threads(monkeypatch):
+    """`torch.set_num_threads`, as if there were a core for each. It is undone after the test."""
     before = torch.get_num_threads()
+    monkeypatch.setattr("lowering.backends.cpu.runtime.team.cores", lambda: 1024)
     yield torch.set_num_threads
     torch.set_num_threads(before)
 

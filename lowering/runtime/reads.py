@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from acc.calls.slots import Slot
 from acc.calls.stand_ins import module_behind
 from acc.torch_private import MODULE_TABLES, tables
-from lowering.runtime.forking import Lock
+from lowering.kit.forking import Lock
 from lowering.runtime.pictures import MAX_DEPTH, Look, Painter, Picture, is_model_code, leads_of
 from lowering.runtime.tripwire import Tripwire
 

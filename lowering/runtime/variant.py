@@ -22,8 +22,8 @@ from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built, progress
 from lowering.kit import door
+from lowering.kit.forking import Lock, threads_that_exist
 from lowering.kit.weights import Weights
-from lowering.runtime.forking import Lock, threads_that_exist
 from lowering.runtime.gradients import inference_only, refuse_backward
 from lowering.runtime.stamps import WeightWatch
 from lowering.runtime.store import WeightStore

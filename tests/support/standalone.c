@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define ACC_GRAIN 64  // so that small cases have teams of every size
 #include "program.c"
 
 static int64_t threads;
@@ -16,15 +17,16 @@ static _Thread_local int thread_index;
 #ifdef APART
 static float *_Atomic own_scratch;
 
-void step_apart(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t offset) {
+void step_apart(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t offset,
+                int64_t bytes) {
   if (!walk->launch) return;
   if (walk->team->index == 0) {
     free(own_scratch);
     own_scratch = malloc(kernel->scratch ? kernel->scratch(job, threads) * sizeof(float) : 0);
   }
-  acc_wait(walk->team);
+  acc_meet(walk->team);
   kernel->run(walk->team, job, own_scratch);
-  acc_wait(walk->team);
+  acc_meet(walk->team);
 }
 
 static char *arena_for(const acc_call *call) {

@@ -19,8 +19,8 @@ from lowering.backends.cuda import functions
 from lowering.backends.cuda.kernels import KernelSource
 from lowering.backends.cuda.machine import IS_INTERPRETED
 from lowering.backends.cuda.program import Memory
+from lowering.kit.forking import Lock
 from lowering.loops.arrays import Buffer
-from lowering.runtime.forking import Lock
 
 OPTIONS = {"enable_fp_fusion": False}  # arithmetic rounds as eager's does, one op at a time
 _TILE = 2048  # elements that one program holds at a time

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from acc.errors import TraceError
+from lowering.kit.forking import Lock
 from lowering.runtime import making
 from lowering.runtime.adaptive.budget import Account, Budget
 from lowering.runtime.adaptive.forms import Baggage, Call, FreeNumbers, History
 from lowering.runtime.adaptive.learned import Cause, Learned, Miss
 from lowering.runtime.adaptive.tally import Tally
-from lowering.runtime.forking import Lock
 from lowering.runtime.notices import at_work
 
 MAX_VARIANTS = 16  # the one that was used longest ago makes way

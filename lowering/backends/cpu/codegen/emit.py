@@ -13,7 +13,7 @@ from lowering.backends.cpu.headers import JOBS, STRUCTS, Struct
 from lowering.loops.arrays import Buffer, Strided
 from lowering.loops.layout import Sample
 from lowering.loops.nest import Loop
-from lowering.loops.schedule import Step
+from lowering.loops.schedule import Step, buffers_of
 
 _PARAMETERS = {
     "loop": "const acc_team *team, const int64_t *sizes, void *const *buffers",
@@ -138,7 +138,9 @@ class Emitter:
             if step.epilogue or "epilogue" in job.types:
                 fields["epilogue"] = step.epilogue
             text = self._struct(job, fields, "\n    ")
-        call = f"acc_step(walk, &acc_{kernel}, &({job.name}){text}, call->offsets[{scratch}]);"
+        length = self._size(sum(each.count * each.dtype.itemsize for each in {*buffers_of(step)}))
+        memory = f"call->offsets[{scratch}], {length}"
+        call = f"acc_step(walk, &acc_{kernel}, &({job.name}){text},\n    {memory});"
         return f"\n{c_syntax.comment(step.nodes)}\n{call}"
 
     def _struct(self, struct: Struct, fields: Mapping[str, Any], separator: str = " ") -> str:

@@ -1,4 +1,4 @@
-// Running a program: one parallel region, in which the team finishes a step before the next.
+// Running a program: one parallel region, in which each step has as many threads as it can use.
 #include "program.h"
 
 #include <limits.h>
@@ -7,6 +7,9 @@
 #include <time.h>
 
 #define MOST_BYTES (INT64_MAX / 4)  // in all the slots, which leaves room for padding and scratch
+#ifndef ACC_GRAIN
+#define ACC_GRAIN 8192  // bytes of a step for each thread. Fewer cost less than handing them over
+#endif
 #ifndef CLOCK_MONOTONIC_COARSE
 #define CLOCK_MONOTONIC_COARSE CLOCK_MONOTONIC
 #endif
@@ -16,10 +19,8 @@ typedef struct {
   char *const *memory;
   acc_member *members;
   int first;
-  // The step to pause before. The first thread sets it during the one before, so all see it in
-  // time.
-  _Atomic int end;
-  _Alignas(64) _Atomic int64_t arrivals[2];
+  _Atomic int end;  // the step to pause before. The first thread sets it just before a meeting
+  acc_gate gates[2];
 } launch;
 
 struct acc_walk {
@@ -27,7 +28,8 @@ struct acc_walk {
   launch *launch;  // null while planning
   const acc_team *team;
   int64_t bytes;  // that the steps so far need
-  int step, has_failed;
+  int step, has_ended;
+  int is_spread;     // whether other threads than the first have worked since the last meeting
   double *seconds;   // for the first thread only
   int64_t deadline;  // likewise
 };
@@ -53,23 +55,46 @@ static int failure(char *const *memory) {
   return 0;
 }
 
-void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t scratch) {
+static int threads_for(int64_t bytes, int64_t most) {
+  return acc_max(acc_min(bytes / ACC_GRAIN, most), 1);
+}
+
+// Returns whether the call goes on to that step.
+static int meet_before(acc_walk *walk, int step) {
+  launch *l = walk->launch;
+  if (walk->deadline && milliseconds() >= walk->deadline) {
+    atomic_store_explicit(&l->end, step, memory_order_relaxed);
+  }
+  acc_meet(walk->team);
+  note_time(walk);
+  return step < atomic_load_explicit(&l->end, memory_order_relaxed) &&
+         !(step == program.checked_by && failure(l->memory));
+}
+
+void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t scratch,
+              int64_t bytes) {
   launch *l = walk->launch;
   if (!l) {
-    const int64_t floats = kernel->scratch ? kernel->scratch(job, walk->call->threads) : 0;
+    const int threads = threads_for(bytes, walk->call->threads);
+    const int64_t floats = kernel->scratch ? kernel->scratch(job, threads) : 0;
     walk->bytes = acc_max(walk->bytes, scratch + floats * (int64_t)sizeof(float));
     return;
   }
   const int step = walk->step++;
-  if (step && step == program.checked_by && step <= l->end) walk->has_failed = failure(l->memory);
-  if (walk->has_failed) return;
-  if (step < l->first || step >= atomic_load_explicit(&l->end, memory_order_relaxed)) return;
-  kernel->run(walk->team, job, (float *)(l->memory[0] + scratch));
-  if (walk->deadline && milliseconds() >= walk->deadline) {
-    atomic_store_explicit(&l->end, step + 1, memory_order_relaxed);
+  if (step < l->first || walk->has_ended) return;
+  acc_team team = *walk->team;
+  team.count = threads_for(bytes, team.count);
+  // The first thread goes from one small step to the next with no meeting.
+  const int is_alone = walk->team->count > 1 && team.count == 1 && !walk->is_spread;
+  if (step == l->first) {
+    walk->has_ended = step && step == program.checked_by && failure(l->memory);
+  } else if (!is_alone || step == program.checked_by || l->call->seconds) {
+    walk->has_ended = !meet_before(walk, step);
   }
-  acc_wait(walk->team);
-  note_time(walk);
+  walk->is_spread = team.count > 1;
+  if (team.index < team.count && !walk->has_ended) {
+    kernel->run(&team, job, (float *)(l->memory[0] + scratch));
+  }
 }
 
 int64_t acc_plan(const acc_call *call) {
@@ -101,13 +126,16 @@ static void run_as(launch *l, const acc_team *team) {
   }
   note_time(&walk);
   program.steps(&walk, l->call, l->memory);
+  if (!walk.step) return;
+  acc_meet(team);  // OpenMP's own barrier spins for longer before it sleeps
+  note_time(&walk);
 }
 
 static void run_member(void *data) {
   launch *l = data;
   const acc_openmp *openmp = l->call->openmp;
   // The runtime may grant fewer threads than were asked for.
-  run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), l->members, l->arrivals});
+  run_as(l, &(acc_team){openmp->thread_index(), openmp->thread_count(), l->members, l->gates});
 }
 
 int acc_run(const acc_call *call, char *const *memory, int first) {

@@ -37,8 +37,9 @@ typedef struct {
 
 extern const acc_program program;
 
-// The kernel's scratch memory starts `scratch` bytes into the arena.
-void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t scratch);
+// The kernel's scratch memory starts `scratch` bytes into the arena. Its operands have `bytes`.
+void acc_step(acc_walk *walk, const acc_kernel *kernel, const void *job, int64_t scratch,
+              int64_t bytes);
 
 static inline int64_t acc_checked_add(int64_t a, int64_t b, int *overflow) {
   *overflow |= __builtin_add_overflow(a, b, &a);

@@ -4,22 +4,30 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// A cache line of counters for each thread. They start at 0.
+// The threads of a call meet between steps. Those that take part in a step wait inside it, between
+// its *rounds*. All the counters start at 0.
+enum { ACC_INSIDE, ACC_BETWEEN };
+
 typedef struct {
-  _Alignas(64) _Atomic int64_t taken[2];  // from its share, in even and in odd rounds
-  int64_t round;                          // the number of times that it has waited
+  _Alignas(64) _Atomic int64_t taken[2][2];  // from its share: by the parity of meeting and round
+  int meetings, rounds;                      // so far, and since the last meeting
+  _Alignas(64) _Atomic int arrived[2];       // of the group that it is the first of, at each gate
 } acc_member;
+
+typedef struct {
+  _Alignas(64) _Atomic int arrived;
+  _Atomic unsigned openings, sleepers;
+} acc_gate;
 
 typedef struct {
   int index, count;
   acc_member *members;
-  // At `acc_wait`, over all even and all odd rounds. With one count, a thread that is slow to leave
-  // a round would be ordered after the others' next step, and ThreadSanitizer would miss its races.
-  _Atomic int64_t *arrivals;
+  acc_gate *gates;  // inside a step, and between two
 } acc_team;
 
-// Return when every thread of the team has called it.
+// Each returns when every thread of the team has called it. `acc_wait` is for kernels.
 void acc_wait(const acc_team *team);
+void acc_meet(const acc_team *team);
 
 static inline int64_t acc_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t acc_max(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from acc.torch_private import native_library_path
 from lowering.backends.cpu.headers import STRUCTS
-from lowering.backends.cpu.runtime import arenas
+from lowering.backends.cpu.runtime import arenas, team
 from lowering.backends.cpu.runtime.caches import Caches
 from lowering.kit.backend import Binding
 from lowering.loops.loop_builder import Fault, Port
@@ -22,22 +21,6 @@ from passes.shapes.sizes import Shape
 _WORTH_THREADS = 1 << 15  # bytes that a call touches; a smaller one ends before a thread wakes
 _PATIENCE = 200  # milliseconds. Taking the GIL again can cost 5
 _CALL = STRUCTS["acc_call"]
-
-
-@functools.cache
-def _openmp() -> Any:
-    """An `acc_openmp` for the runtime that torch links to, or None if it has none."""
-    try:
-        library = ctypes.CDLL(native_library_path())
-        functions = {
-            "parallel": library.GOMP_parallel,
-            "thread_index": library.omp_get_thread_num,
-            "thread_count": library.omp_get_num_threads,
-        }
-    except (OSError, AttributeError):
-        return None
-    addresses: Any = {name: ctypes.cast(f, ctypes.c_void_p).value for name, f in functions.items()}
-    return ctypes.create_string_buffer(STRUCTS["acc_openmp"].packed(**addresses))
 
 
 class Dense(NamedTuple):
@@ -101,17 +84,17 @@ class Executable:
     def plan(self, key: Sequence[int], weights: Any, clock: Any = None) -> Plan:
         """`key` is the number of threads, the value of each symbol, then each capacity. `weights`
         is an array of addresses, and `clock` one that receives the times of the steps."""
-        (threads, *values), openmp = key, _openmp()
+        threads, *values = key
         layouts = self._layouts(values)
         inputs, outputs = layouts[: len(self.inputs)], layouts[len(self.inputs) :]
         held = (ctypes.c_int64 * len(values))(*values), (ctypes.c_int64 * self.slots)()
         measure = self.library.acc_plan
         measure.restype = ctypes.c_int64
 
-        def planned(team: int) -> Plan:
+        def planned(count: int) -> Plan:
             call = _CALL.packed(
-                openmp=ctypes.addressof(openmp) if team > 1 else 0,
-                threads=team,
+                openmp=ctypes.addressof(team.openmp()) if count > 1 else 0,
+                threads=count,
                 sizes=ctypes.addressof(held[0]),
                 offsets=ctypes.addressof(held[1]),
                 weights=ctypes.addressof(weights),
@@ -122,7 +105,7 @@ class Executable:
                 raise arenas.too_large("exabytes")
             return Plan(call, length, inputs, outputs, held)
 
-        if not openmp or threads == 1:
+        if threads == 1:
             return planned(1)
         if self.weight_bytes >= _WORTH_THREADS:
             return planned(threads)

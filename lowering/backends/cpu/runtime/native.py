@@ -5,17 +5,15 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-import os
 import struct
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
 from acc.torch_private.addresses import address_of
 from acc.torch_private.raw_tensors import real_empty, real_ops
 from lowering import KernelTime
-from lowering.backends.cpu.runtime import arenas
+from lowering.backends.cpu.runtime import arenas, team
 from lowering.backends.cpu.runtime.executable import Dense, Executable, Plan
 from lowering.kit.backend import NoCompilerError
 
@@ -24,17 +22,6 @@ Repeats = tuple[tuple[int, ...], ...]  # for each input, the dims along which it
 
 _MAX_PLANS = 256
 _WORTH_A_BUILD = 32 << 20  # bytes that making a call's expanded inputs dense would add
-_thread_count: Callable[[], int] = torch.get_num_threads
-
-
-def _note_fork() -> None:
-    global _thread_count
-    # The child has none of the pool's threads, and would wait for them for ever.
-    _thread_count = itertools.repeat(1).__next__
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class NativeProgram:
@@ -60,7 +47,7 @@ class NativeProgram:
         self._rebuilt: dict[Repeats, NativeProgram] = {}
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
-        key = self._key(inputs) if self._readers else (_thread_count(),)
+        key = self._key(inputs) if self._readers else (team.count(),)
         plan = self._plans.get(key) or self.plan(key)
         addresses = []
         for tensor, (_, strides, dtype) in zip(inputs, plan.inputs):  # noqa: B905  (it is slower)
@@ -103,7 +90,7 @@ class NativeProgram:
         return self._run_on_copies(plan_for(self._key(inputs)), inputs)
 
     def _key(self, inputs: Sequence[Tensor]) -> Key:
-        return (_thread_count(), *[read(inputs) for read in self._readers])
+        return (team.count(), *[read(inputs) for read in self._readers])
 
     def _call_on_any_layout(self, key: Key, inputs: Sequence[Tensor]) -> list[Tensor]:
         if sum(_repeated_bytes(x) for x in inputs if 0 in x.stride()) < _WORTH_A_BUILD:

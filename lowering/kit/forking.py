@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 _locks: weakref.WeakSet[Lock] = weakref.WeakSet()
-_is_child = False
+is_child = False
 
 
 class Lock:
@@ -37,7 +37,7 @@ class Lock:
 def threads_that_exist() -> Iterator[None]:
     """In a child, a parallel op of torch's would wait for ever for its parent's pool."""
     threads = torch.get_num_threads()
-    if not _is_child or threads == 1:
+    if not is_child or threads == 1:
         yield
         return
     torch.set_num_threads(1)
@@ -48,8 +48,8 @@ def threads_that_exist() -> Iterator[None]:
 
 
 def _after_fork() -> None:
-    global _is_child
-    _is_child = True
+    global is_child
+    is_child = True
     for lock in _locks:
         lock.inner = threading.RLock()
 
