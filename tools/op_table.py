@@ -3,27 +3,33 @@
 from pathlib import Path
 
 from acc import acc_ops
+from acc.ir.registry import OPS, REQUIRED
 from lowering.kit.discovery import find_backend
-from lowering.testing.samples import samples_of
 
 PATH = Path(__file__).parents[1] / "docs" / "ops.md"
 BACKENDS = ("cpu", "cuda", "onnx")
 _INTRODUCTION = """\
 # Ops
 
-`python -m tools.op_table` writes this page. A tick means that the backend has a converter, which
+`python -m tools.op_table` writes this page. Each op is a function in `acc.acc_ops` that takes these
+keywords, and a converter is given all of them. A tick means that the backend has a converter, which
 may refuse some dtypes or arguments: `lowered.report` gives the reason. `reference` runs every op.
-Ops on sizes and Python values, guards and write-backs belong to the runtime, and are not listed.
+Ops on sizes and Python values, guards and write-backs are the runtime's, and reach no converter.
 """
 
 
 def text() -> str:
     backends = list(map(find_backend, BACKENDS))
-    lines = [_INTRODUCTION, f"| Op | {' | '.join(BACKENDS)} |", f"|---|{':-:|' * len(BACKENDS)}"]
+    header = f"| Op | Keywords | {' | '.join(BACKENDS)} |"
+    lines = [_INTRODUCTION, header, f"|---|---|{':-:|' * len(BACKENDS)}"]
     for name in sorted(acc_ops.__all__):
         op = getattr(acc_ops, name)
+        keywords = ", ".join(
+            key if default is REQUIRED else f"{key}={default!r}"
+            for key, default in OPS[op].parameters.items()
+        )
         ticks = ["✓" * (op in each.converters or op in each.decompositions) for each in backends]
-        lines += [f"| `{name}` | {' | '.join(ticks)} |"] * bool(samples_of(op))
+        lines.append(f"| `{name}` | `{keywords}` | {' | '.join(ticks)} |")
     return "\n".join([*lines, ""])
 
 

@@ -29,6 +29,17 @@ QUANTIZED_TOLERANCES = {"int8": 0.1, "int4": 0.5}
 _RATIO, _RATIO_IN_16_BITS = 8, 2
 
 
+@dataclass(frozen=True)
+class ElementWise:
+    """In place of tolerances by dtype: each error is at most `atol + rtol * abs(expected)`."""
+
+    rtol: float
+    atol: float
+
+
+Tolerances = Mapping[torch.dtype, float] | ElementWise
+
+
 def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """A copy of a call's result, and of its arguments as the call left them."""
     args, kwargs = structure.map_leaves((args, kwargs), lambda leaf: leaf)
@@ -50,6 +61,8 @@ class Finding:
     tolerance: float = 0.0
     error_of_largest: float = 0.0  # as a share of the tensor's largest finite value
     share_wrong: float = 1.0  # of its values, if there is a problem
+    raised: Exception | None = None  # by the call
+    remark: str | None = None  # why agreeing with the expected tensor shows little
 
 
 def difference(
@@ -64,7 +77,7 @@ def findings(
     expected: dict[str, Any],
     actual: dict[str, Any],
     *,
-    tolerances: Mapping[torch.dtype, float] = TOLERANCES,
+    tolerances: Tolerances = TOLERANCES,
     slack: float = 0,
     stands_for: Callable[[type, type], bool] = operator.is_,
     yardstick: dict[str, Any] | None = None,
@@ -125,7 +138,7 @@ def _compare(
     where: str,
     expected: Tensor,
     actual: Tensor,
-    tolerances: Mapping[torch.dtype, float],
+    tolerances: Tolerances,
     slack: float,
     yardstick: Tensor | None,
 ) -> Finding:
@@ -135,6 +148,8 @@ def _compare(
     if math.isinf(slack) or not expected.numel() or expected.is_meta:
         return Finding(where, None, wanted)
     expected, actual = as_reals(expected), as_reals(actual).to(expected.device)
+    bounds = tolerances if isinstance(tolerances, ElementWise) else None
+    tolerances = TOLERANCES if isinstance(tolerances, ElementWise) else tolerances
     wrong, tolerance = expected != actual, tolerances.get(expected.dtype, 0.0)
     if not wrong.any():
         return Finding(where, None, wanted, 0.0, tolerance)
@@ -156,10 +171,13 @@ def _compare(
         error, of_largest = float(errors.max()), float(gaps.max() / scale.max())
         ratio = _RATIO if tolerance < TOLERANCES[torch.float16] else _RATIO_IN_16_BITS
         wrong, tolerance = errors > allowed, tolerance + slack / float(scale.min())
-        if yardstick is not None and wrong.any():
-            bounds = ((expected - yardstick.to(wide)).abs() / scale * ratio).nan_to_num(0, 0, 0)
-            if _are_within(errors[wrong], bounds):
-                return Finding(where, None, wanted, error, float(bounds.max()), of_largest)
+        if bounds is not None:
+            limits = bounds.atol + bounds.rtol * expected.abs().nan_to_num(0, 0, 0)
+            wrong, tolerance = gaps > limits, float((limits / scale).flatten()[errors.argmax()])
+        elif yardstick is not None and wrong.any():
+            eagers = ((expected - yardstick.to(wide)).abs() / scale * ratio).nan_to_num(0, 0, 0)
+            if _are_within(errors[wrong], eagers):
+                return Finding(where, None, wanted, error, float(eagers.max()), of_largest)
     if not (count := int(wrong.sum())):
         return Finding(where, None, wanted, error, tolerance, of_largest)
     first = tuple(wrong.nonzero()[0].tolist())
@@ -168,6 +186,17 @@ def _compare(
         f"{actual[first].item()}, not {expected[first].item()}"
     )
     return Finding(where, problem, wanted, error, tolerance, of_largest, count / wrong.numel())
+
+
+def remark_on(expected: Tensor) -> str | None:
+    """Why agreeing with a tensor shows little, if it does."""
+    if not expected.numel() or expected.is_meta or expected.is_nested:
+        return None
+    values = as_reals(expected).flatten()
+    if values.isnan().all():
+        return "is all NaN"
+    is_constant = len(values) > 1 and (values == values[0]).all()
+    return f"is constant: all its values are {values[0].item()}" if is_constant else None
 
 
 def as_reals(tensor: Tensor) -> Tensor:

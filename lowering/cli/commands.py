@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import os
 import platform
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,17 +14,14 @@ import torch
 
 import acc
 import lowering
-from acc import acc_tracer
 from acc.errors import AccError, UsageError
 from acc.ir import facts, metadata
-from acc.ir.source import Source
 from acc.meta import MetaTensorMode
 from lowering.artifact import container, files
 from lowering.backends.cpu.export import library
 from lowering.build.pipeline import progress
 from lowering.build.report import Report
-from lowering.cli import inputs as input_specs
-from lowering.cli import results, runner
+from lowering.cli import inputs, libraries, media, results, runner
 from lowering.cli import suite as suites
 from lowering.cli.models import Job, Subject, backend_of
 from lowering.debug.text import printable, table
@@ -47,24 +42,6 @@ class Outcome:
     has_failed: bool = False
 
 
-def explained(error: Exception) -> str:
-    """One message, with the user's own line if there is one, and never ours or click's."""
-    if isinstance(error, AccError):
-        is_the_users = not isinstance(error.at, Source) or _is_the_users(error.at.file)
-        return str(AccError(error.what, error.at if is_the_users else None, error.hint))
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if _is_the_users(f.filename)]
-    at = frames and Source(frames[-1].filename, frames[-1].lineno or 0, frames[-1].name)
-    hint = "check that the model takes these inputs; --traceback shows more"
-    return str(AccError(f"{type(error).__name__}: {error}", at or None, hint))
-
-
-def _is_the_users(file: str) -> bool:
-    names = ("acc", "passes", "lowering", "torch", "click")
-    ours = (Path(str(importlib.import_module(name).__file__)).parent for name in names)
-    is_ours = any(Path(file).is_relative_to(folder) for folder in ours)
-    return not (is_ours or file.startswith("<") or Path(file).name == "contextlib.py")
-
-
 def _described(node: torch.fx.Node) -> dict[str, Any]:
     source = facts.source[node]
     return {
@@ -79,8 +56,7 @@ def _described(node: torch.fx.Node) -> dict[str, Any]:
 
 def trace(optimize: bool, **job: Any) -> Outcome:
     subject = Subject(Job(**job))
-    progress.info("tracing")
-    traced = acc_tracer.trace(subject.model, subject.sample[0], sample_kwargs=subject.sample[1])
+    traced = subject.traced()
     graph = (default_pipeline().run(traced) if optimize else traced).graph
     text = "\n".join(map(printable, format_graph(graph).splitlines()))
     return Outcome(text, {"nodes": list(map(_described, graph.nodes))})
@@ -89,11 +65,7 @@ def trace(optimize: bool, **job: Any) -> Outcome:
 def shapes(meta: bool, **job: Any) -> Outcome:
     with MetaTensorMode() if meta else contextlib.nullcontext():
         subject = Subject(Job(**job | {"pretrained": False} if meta else job))
-    progress.info("tracing")
-    args, kwargs = subject.sample
-    traced = shape_prop_pass(
-        acc_tracer.trace(subject.model, args, sample_kwargs=kwargs), *args, **kwargs
-    )
+    traced = shape_prop_pass(subject.traced(), *subject.sample[0], **subject.sample[1])
     infer_shapes(traced, subject.dynamic_shapes())
     rows = [
         _described(n) | {"flops": derived.info[n].flops, "bytes": derived.info[n].bytes_written}
@@ -152,7 +124,11 @@ def _lowered(job: Job) -> tuple[Any, LoweredModule, Call]:
             "a saved model has no inputs in it",
             hint=f"give them; `acc info {job.model}` lists them",
         )
-    return None, lowered, input_specs.call_of(parts_of(lowered)[1].optimized, job.inputs, Path())
+    prepare = media.Preprocessing()
+    if job.processor:
+        prepare = libraries.Processor(job.processor.removeprefix("hf:")).preprocessing()
+    first, *_ = inputs.expanded(job.inputs, Path())
+    return None, lowered, inputs.call_of(parts_of(lowered)[1].optimized, first, prepare)
 
 
 def bench(
@@ -194,6 +170,7 @@ def check(
     output: str | None,
     junit: str | None,
     only: str,
+    jobs: int,
 ) -> Outcome:
     if update_baseline and (only or not baseline):
         raise UsageError(
@@ -207,14 +184,17 @@ def check(
         )
     for path in filter(None, (output, junit, baseline if update_baseline else None)):
         files.writable(path)
-    before = results.read(baseline) if baseline and not update_baseline else {}
-    found = runner.run(rows, before, Path(output or junit or ".").parent)
+    before = results.read(baseline) if baseline and not update_baseline else None
+    ran = runner.run(rows, Path(output or junit or ".").parent, jobs)
+    found = [results.judged(result, before, row) for result, row in zip(ran, rows, strict=True)]
+    names = {row.name for row in every}
+    found += [results.missing(name) for name in before or () if only in name and name not in names]
     has_failed = any(result.status != "ok" for result in found)
     for path in filter(None, (output, baseline if update_baseline and not has_failed else None)):
         results.write_json(path, found)
     if junit:
         results.write_junit(junit, found, suite)
-    return Outcome(results.as_text(found), results.as_data(found), has_failed)
+    return Outcome(results.as_text(found), results.as_data(found, whole=False), has_failed)
 
 
 def info(file: str | None) -> Outcome:

@@ -1,30 +1,33 @@
-"""The tensors, and the dynamic sizes, that a command line or a suite describes."""
+"""The calls that a command line or a suite describes."""
 
 from __future__ import annotations
 
+import glob
 import inspect
 import math
+import os
 import re
-import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from acc.calls.convention import name_arguments, signature_of
-from acc.errors import UsageError
-from lowering.artifact import container, tensors
+from acc.calls.convention import signature_of
+from acc.errors import AccError, UsageError
+from acc.ir import structure
+from lowering.artifact import container, files
+from lowering.cli import arrays, media
 from lowering.runtime.verify import Call
 
-_FILES = (".npz", ".npy", ".safetensors")
+MAX_FILES = 1000  # in one folder or glob, since all their calls are held at once
+
+_SUFFIXES = (*arrays.READERS, *media.READERS)
+_TEXT = "text:"
 _SHAPE = re.compile(
     r"(?P<sizes>[0-9]+([x,][0-9]+)*,?|scalar)(:(?P<dtype>\w+)(:(?P<end>[0-9]{1,18}))?)?"
-)
-_DIM = re.compile(
-    r"((?P<argument>\w+)\.)?(?P<dim>-?[0-9]{1,3})=(?P<name>[A-Za-z_]\w*)(:(?P<max>[0-9]{1,18}))?"
 )
 _DTYPES = "float32 float64 float16 bfloat16 int64 int32 int16 int8 uint8 bool".split()
 _ALIASES = {
@@ -36,63 +39,153 @@ _ALIASES = {
 }
 
 
-def call_of(model: Any, specs: Sequence[str], folder: Path, seed: int = 0) -> Call:
-    """Tensors from a file are keyword arguments if the model has them all by name."""
+@dataclass(frozen=True)
+class Input:
+    """A shape, a sentence or one file, and the argument that it is for, if one was named."""
+
+    name: str
+    text: str  # a file's is its path from the suite
+    path: Path | None = None
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.path is None and not self.text.startswith(_TEXT)
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.text}" if self.name else self.text
+
+
+def expanded(specs: Sequence[str], folder: Path) -> list[list[Input]]:
+    """The inputs of each call. Each file of a folder or a glob is for a call of its own."""
+    columns = [_alternatives(spec, folder) for spec in specs]
+    count = max(map(len, columns), default=1)
+    for spec, column in zip(specs, columns, strict=True):
+        if len(column) not in (1, count):
+            what = f"{spec} has {len(column)} files, and another input {count}"
+            raise UsageError(what, hint="give each input as many files, or one")
+    return [[column[index % len(column)] for column in columns] for index in range(count)]
+
+
+def _alternatives(spec: str, folder: Path) -> list[Input]:
+    name, text = "", spec
+    if re.match(r"\w+=", spec) and not _matches(spec, folder):  # as split=val/x.npy may
+        name, _, text = spec.partition("=")
+    if text.startswith(_TEXT) or _as_shape(text):
+        return [Input(name, text)]
+    if len(paths := _matches(text, folder)) > MAX_FILES:
+        raise UsageError(f"{text} has over {MAX_FILES} files", hint="choose some with a glob")
+    if paths:
+        return [Input(name, os.path.relpath(path, folder), path) for path in paths]
+    if Path(text).suffix.lower() in _SUFFIXES:
+        raise UsageError(f"cannot read {spec}: there is no such file", hint="check the path")
+    raise UsageError(
+        f"the input {text!r} is neither a shape nor a file, a folder or a glob of inputs",
+        hint=f"write 1x3x224x224, 1,128:int64 or {_TEXT}Hello; files are {' '.join(_SUFFIXES)}",
+    )
+
+
+def _matches(text: str, folder: Path) -> list[Path]:
+    """The files that acc can read there, in order, but for hidden ones."""
+    path = folder / files.as_path(text)
+    if os.path.isfile(path):
+        found = [path]
+    else:
+        root, pattern = (path, "**") if os.path.isdir(path) else (folder, os.path.expanduser(text))
+        found = [root / name for name in glob.glob(pattern, root_dir=root, recursive=True)]
+    return sorted(file for file in found if file.suffix.lower() in _SUFFIXES and file.is_file())
+
+
+def _as_shape(text: str) -> re.Match[str] | None:
+    return _SHAPE.fullmatch(re.sub(r"[\s()\[\]]", "", text).lower().replace("\u00d7", "x"))
+
+
+def call_of(
+    model: Any, inputs: Sequence[Input], prepare: media.Preprocessing, seed: int = 0
+) -> Call:
     generator = torch.Generator().manual_seed(seed)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
-    for spec in specs:
-        name, _, text = spec.partition("=") if re.match(r"\w+=", spec) else ("", "", spec)
-        found = _read(folder / text) if text.endswith(_FILES) else {"": _drawn(text, generator)}
-        if name and len(found) == 1:
-            kwargs[name] = next(iter(found.values()))
-        elif name:
-            raise UsageError(
-                f"{text} has {len(found)} tensors, and {name} takes one", hint=f"leave out {name}="
-            )
-        elif _are_arguments(model, list(found)):
-            kwargs |= found
-        elif len(found) == 1 or all(re.fullmatch(r"arr_\d+", key) for key in found):
-            args += found.values()
-        else:
-            takes = ", ".join(signature_of(model, {}).parameters)
-            raise UsageError(
-                f"{text} has {', '.join(found)}",
-                hint=f"name its tensors as the model does: {takes}",
-            )
+    for each in inputs:
+        for key, value in (
+            [(each.name, _drawn(each.text, generator))]
+            if each.is_drawn
+            else _read(model, each, prepare)
+        ):
+            if key:
+                kwargs[key] = value
+            else:
+                args.append(value)
     return args, kwargs
 
 
-def files_in(specs: Sequence[str], folder: Path) -> list[str]:
-    """The files of tensors that are named, or are in a folder that is, by their full paths."""
-    found = []
-    for spec in specs:
-        path = (folder / spec).absolute()
-        listed = sorted(path.iterdir()) if path.is_dir() else [path]
-        if not (named := [str(file) for file in listed if file.suffix in _FILES]):
-            raise UsageError(
-                f"{spec!r} is neither a file of tensors nor a folder of such files",
-                hint=f"save each call as a {' or '.join(_FILES)} file",
-            )
-        found += named
-    return found
+def _read(model: Any, given: Input, prepare: media.Preprocessing) -> list[tuple[str, Any]]:
+    """Arguments, each with its keyword or "". Decoders fail in every way on a damaged file."""
+    suffix = given.path.suffix.lower() if given.path else ""
+    try:
+        if given.path is None:
+            members = arrays.held(media.sentences([given.text.removeprefix(_TEXT)], prepare))
+        elif suffix in media.READERS:
+            members = arrays.held(media.READERS[suffix](given.path, prepare))
+        else:
+            members = arrays.READERS[suffix](given.path)
+        return [
+            (key, _for(model, members[at]())) for key, at in _chosen(model, given.name, members)
+        ]
+    except Exception as error:
+        if isinstance(error, AccError):
+            raise UsageError(f"cannot read {given.text}: {error.what}", hint=error.hint) from error
+        why = getattr(error, "strerror", None) or str(error).partition("\n")[0] or repr(error)
+        hint = "check that the file is whole, and is what its name says"
+        raise UsageError(f"cannot read {given.text}: {why}", hint=hint) from error
 
 
-def _are_arguments(model: Any, names: Sequence[str]) -> bool:
+def _chosen(model: Any, name: str, members: arrays.Members) -> Iterator[tuple[str, str | int]]:
+    """Which member is for which keyword. Those that the model does not take are left out."""
     parameters = signature_of(model, {}).parameters
-    takes_any = any(p.kind is inspect.Parameter.VAR_KEYWORD for p in parameters.values())
-    is_named = all(name and not re.fullmatch(r"arr_\d+", name) for name in names)
-    return all(name in parameters for name in names) or (takes_any and is_named and len(names) > 1)
+    kinds = {parameter.kind for parameter in parameters.values()}
+    taken = {key.lower(): key for key in ([name] if name else parameters)}
+    named = {key: taken.get(key.lower()) for key in members if isinstance(key, str)}
+    places = [key for key in members if isinstance(key, int)]
+    # The **kwargs of transformers' models are for options, and not for more inputs.
+    takes_any = inspect.Parameter.VAR_KEYWORD in kinds and not hasattr(model, "main_input_name")
+    if takes_any and len(named) > 1 and not name:
+        named = {key: keyword or key for key, keyword in named.items() if _is_data(members[key])}
+    matched = [
+        (key if key in parameters else keyword, key) for key, keyword in named.items() if keyword
+    ]
+    if not (matched or places) and len(data := [k for k in named if _is_data(members[k])]) == 1:
+        yield name, data[0]
+    elif name and (matched or len(places) == 1):
+        yield name, matched[0][1] if matched else places[0]
+    elif not name and (matched or places):
+        yield from (*(("", place) for place in places), *matched)
+    else:
+        hint = f"name its tensors as the model does: {', '.join(parameters)}"
+        has = ", ".join(map(str, members)) or "nothing"
+        raise UsageError(f"it has {has}" + f", and {name} takes one" * bool(name), hint=hint)
+
+
+def _is_data(member: Any) -> bool:
+    try:
+        return bool(structure.tensors_in(member()))
+    except ValueError:  # strings or objects
+        return False
+
+
+def _for(model: Any, value: Any) -> Any:
+    """NumPy's float64 becomes the dtype of the model's weights."""
+    weights = model.parameters() if isinstance(model, nn.Module) else ()
+    dtypes = {weight.dtype for weight in weights if weight.is_floating_point()}
+
+    def cast(leaf: Any) -> Any:
+        is_wide = isinstance(leaf, Tensor) and leaf.dtype == torch.float64 and len(dtypes) == 1
+        return leaf.to(*dtypes) if is_wide else leaf
+
+    return structure.map_leaves(value, cast)
 
 
 def _drawn(text: str, generator: torch.Generator) -> Tensor:
-    if not (
-        match := _SHAPE.fullmatch(re.sub(r"[\s()\[\]]", "", text).lower().replace("\u00d7", "x"))
-    ):
-        raise UsageError(
-            f"the input {text!r} is neither a shape nor a file of tensors",
-            hint=f"write 1x3x224x224 or 1,128:int64, or name a {' or '.join(_FILES)} file",
-        )
+    match: Any = _as_shape(text)
     shape = [int(size) for size in re.findall("[0-9]+", match["sizes"])]
     name = _ALIASES.get(match["dtype"], match["dtype"] or "float32")
     if name not in _DTYPES:
@@ -112,42 +205,3 @@ def _drawn(text: str, generator: torch.Generator) -> Tensor:
             f"the input {text!r} has a range that {name} cannot hold", hint="change its last number"
         )
     return torch.randint(end, shape, generator=generator).to(dtype)
-
-
-def _read(path: Path) -> dict[str, Tensor]:
-    try:
-        if path.suffix == ".safetensors":
-            with path.open("rb") as stream:
-                return tensors.read(stream.read, path.stat().st_size)
-        loaded = np.load(path, allow_pickle=False)
-        arrays = {"": loaded} if isinstance(loaded, np.ndarray) else loaded
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
-    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
-        why = getattr(error, "strerror", None) or error
-        raise UsageError(
-            f"cannot read {path}: {why}", hint="name a file of numeric arrays"
-        ) from error
-
-
-def dynamic_shapes(
-    model: Any, call: Call, specs: Sequence[str]
-) -> dict[str, dict[int, Any]] | None:
-    named = name_arguments(signature_of(model, {}), *call)
-    found: dict[str, dict[int, Any]] = {}
-    for spec in specs:
-        if not (match := _DIM.fullmatch(spec.replace(" ", ""))):
-            raise UsageError(
-                f"{spec!r} does not describe a dynamic size",
-                hint="write 0=batch or 0=batch:64 for dim 0 of every input, or x.2=height for one",
-            )
-        dim, most = int(match["dim"]), int(match["max"]) if match["max"] else None
-        if most in (0, 1):
-            raise UsageError(f"{spec!r} leaves the size no room to vary", hint="raise its maximum")
-        having = [
-            name for name, x in named.items() if isinstance(x, Tensor) and -x.dim() <= dim < x.dim()
-        ]
-        if not (names := [match["argument"]] if match["argument"] else having):
-            raise UsageError(f"no input has the dim that {spec!r} names", hint="dims count from 0")
-        for name in names:
-            found.setdefault(name, {})[dim] = torch.export.Dim(match["name"], max=most)
-    return found or None

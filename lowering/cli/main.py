@@ -25,7 +25,9 @@ Each INPUT is one of
   1x3x224x224           random floats of that shape
   1,128:int64           random 0s and 1s; 1,128:int64:30000 draws from 0 to 29999
   mask=1x128:bool       a keyword argument
-  file.npz  file.safetensors  file.npy
+  x.npy  x.npz  x.pt  x.safetensors
+  cat.jpg  speech.wav  lines.txt  'text:A sentence.'
+  folder/  'val/*.png'  a call for each file, of which the first is the sample
 With none, a factory's own inputs are used, or the usual ones for a library's model.
 """
 
@@ -53,6 +55,11 @@ _takes_a_model = _all_of(
         default=None,
         help="The weights of a library's model.  [default: pretrained for hf only]",
     ),
+    click.option(
+        "--processor",
+        metavar="NAME",
+        help="A repository or folder with the tokenizer or processor for text, images and sound.",
+    ),
 )
 _takes_dims = click.option(
     "--dynamic",
@@ -72,7 +79,7 @@ _lowers = _all_of(
         "--calibration",
         multiple=True,
         metavar="FILE",
-        help="A real call's tensors, or a folder of such files, to make --precision more exact.",
+        help="A real call's file, or a folder or a glob of them, to make --precision more exact.",
     ),
     click.option("--max-error", type=float, help="Keep layers wider until the error is this."),
     click.option(
@@ -134,6 +141,13 @@ def build(**options: Any) -> None:
 @click.option(
     "--only", "-k", default="", metavar="TEXT", help="Run the rows whose names have this."
 )
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1, 1024),
+    default=1,
+    help="Run this many rows at once. A row is alone while it is timed.",
+)
 @_prints
 def check(**options: Any) -> None:
     """Run a TOML suite of models against eager, and exit with 1 on a regression."""
@@ -181,7 +195,7 @@ def _run(name: str, *, as_json: bool, quiet: bool, traceback: bool, **options: A
         _show_progress()
     if "more_inputs" in options:
         options["inputs"] += options.pop("more_inputs")
-    from lowering.cli import commands
+    from lowering.cli import blame, commands
 
     try:
         with contextlib.redirect_stdout(sys.stderr):  # a model may print
@@ -189,7 +203,7 @@ def _run(name: str, *, as_json: bool, quiet: bool, traceback: bool, **options: A
     except Exception as error:
         if traceback:
             raise
-        click.echo(f"error: {commands.explained(error)}", err=True)
+        click.echo(f"error: {blame.explained(error)}", err=True)
         sys.exit(2)
     click.echo(json.dumps(outcome.data, indent=1, allow_nan=False) if as_json else outcome.text)
     sys.exit(int(outcome.has_failed))

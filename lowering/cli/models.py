@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-import difflib
-import importlib
+import functools
 import importlib.util
+import linecache
+import random
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from acc.errors import UsageError
+from acc import acc_tracer
+from acc.errors import AccError, UsageError
 from acc.ir import structure
+from acc.ir.source import Source
 from lowering import Backend, LoweredModule, lower
 from lowering.build.pipeline import progress
-from lowering.cli import inputs as input_specs
+from lowering.cli import blame, dynamic, inputs, libraries, media
+from lowering.cli.libraries import Loaded, nearest
 from lowering.runtime.verify import Call
 
 _FORMS = "write file.py:factory, torchvision:NAME, timm:NAME or hf:NAME"
@@ -31,6 +37,7 @@ class Job:
     model: str
     inputs: Sequence[str] = ()
     pretrained: bool | None = None
+    processor: str | None = None
     dynamic: Sequence[str] = ()
     backend: str = "auto"
     precision: str | None = None
@@ -46,60 +53,86 @@ class Subject:
     def __init__(self, job: Job) -> None:
         self.job, self._folder = job, Path(job.folder)
         progress.info("loading %s", job.model)
-        torch.manual_seed(0)  # random weights are the same on every run
-        self.model, self._usual = _load(job, self._folder)
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)  # random weights are the same on every run
+        self._loaded, self._line = _load(job, self._folder)
+        if job.processor:
+            name = _in_folder(job.processor.removeprefix("hf:"), self._folder)
+            self._loaded = libraries.with_processor(self._loaded, name)
+        self.model = self._loaded.model
         if isinstance(self.model, nn.Module):
             self.model.eval()
             if self._is_on_gpu():
                 self.model.cuda()
-        self.sample = self.call()
+        if not (specs := job.inputs or self._loaded.specs) and self._loaded.call is None:
+            raise UsageError(
+                f"{job.model} comes with no inputs",
+                hint="give their shapes, such as 1x3x224x224, or return (model, inputs)",
+            )
+        self.inputs = self.expanded(specs)  # of each call; none for the one that it came with
+        self.sample = self.call(self.inputs[0])
 
     def _is_on_gpu(self) -> bool:
         return self.job.backend == "cuda" and torch.cuda.is_available()
 
-    def call(self, seed: int = 0, specs: Sequence[str] | None = None) -> Call:
-        given = specs or self.job.inputs or self._usual
-        if given is None:
-            raise UsageError(
-                f"{self.job.model} comes with no inputs",
-                hint="give their shapes, such as 1x3x224x224, or return (model, inputs)",
-            )
-        call = (
-            given
-            if isinstance(given, _Given)
-            else input_specs.call_of(self.model, given, self._folder, seed)
-        )
+    def expanded(self, specs: Sequence[str]) -> list[list[inputs.Input]]:
+        return inputs.expanded(specs, self._folder)
+
+    def call(self, given: Sequence[inputs.Input], seed: int = 0) -> Call:
+        call: Any = self._loaded.call
+        if given:
+            call = inputs.call_of(self.model, given, self._loaded.prepare, seed)
         device = "cuda" if self._is_on_gpu() else None
         args, kwargs = structure.map_leaves(
-            tuple(call), lambda x: x.to(device, copy=True) if isinstance(x, Tensor) else x
+            call, lambda x: x.to(device, copy=True) if isinstance(x, Tensor) else x
         )
         return args, kwargs
 
-    def dynamic_shapes(self) -> Any:
-        return input_specs.dynamic_shapes(self.model, self.sample, self.job.dynamic)
+    def dynamic_shapes(self) -> dynamic.Dims | None:
+        """Unless some are declared, the sizes that differ among the files of a folder."""
+        if self.job.dynamic or len(self.inputs) == 1:
+            return dynamic.declared(self.model, self.sample, self.job.dynamic) or None
+        return dynamic.differing(self.model, list(map(self.call, self.inputs))) or None
+
+    def run(self, function: Callable[..., blame.Value], *args: Any, **kwargs: Any) -> blame.Value:
+        """Call what calls the model, so that a failure names the user's line and the inputs."""
+        try:
+            return blame.on_behalf_of(self._line, functools.partial(function, *args, **kwargs))
+        except Exception as error:
+            if self.inputs[0] and not isinstance(error, AccError):
+                kinds = (f"{x.dtype} {list(x.shape)}" for x in structure.tensors_in(self.sample))
+                given = f"{' '.join(map(str, self.inputs[0]))} ({', '.join(kinds)})"
+                vars(error)["acc_inputs"] = given
+            raise
+
+    def traced(self) -> torch.fx.GraphModule:
+        progress.info("tracing")
+        return self.run(acc_tracer.trace, self.model, self.sample[0], sample_kwargs=self.sample[1])
+
+    def options(self) -> dict[str, Any]:
+        """Those that `lower` and `optimize` share."""
+        listed = [given for spec in self.job.calibration for given in self.expanded([spec])]
+        for drawn in (each for (each,) in listed if each.is_drawn):
+            what = f"{drawn.text!r} is neither a file of tensors nor a folder of real inputs"
+            raise UsageError(what, hint="calibrate on data like the model's own")
+        return {
+            "backend": backend_of(self.job.backend, self._folder),
+            "precision": self.job.precision,
+            "calibration": list(map(self.call, listed)) or None,
+        }
 
     def lowered(self, *, verify: bool = True) -> LoweredModule:
-        job, (args, kwargs) = self.job, self.sample
-        files = input_specs.files_in(job.calibration, self._folder)
-        return lower(
+        return self.run(
+            lower,
             self.model,
-            args,
-            sample_kwargs=kwargs,
-            backend=backend_of(job.backend, self._folder),
+            self.sample[0],
+            sample_kwargs=self.sample[1],
             dynamic_shapes=self.dynamic_shapes(),
-            precision=job.precision,
-            calibration=[self.call(specs=[file]) for file in files] if files else None,
-            max_error=job.max_error,
-            fallback=job.fallback,
+            max_error=self.job.max_error,
+            fallback=self.job.fallback,
             verify=verify,
+            **self.options(),
         )
-
-
-class _Given(tuple[list[Any], dict[str, Any]]):
-    """The call that a factory returned."""
-
-
-_Loaded = tuple[Any, _Given | Sequence[str] | None]
 
 
 def backend_of(spec: str, folder: Path) -> str | Backend:
@@ -108,14 +141,22 @@ def backend_of(spec: str, folder: Path) -> str | Backend:
     return found
 
 
-def _load(job: Job, folder: Path) -> _Loaded:
+def _in_folder(name: str, folder: Path) -> str:
+    """A folder of transformers' beside the suite, or else a repository."""
+    return str(folder / name) if (folder / name).is_dir() else name
+
+
+def _load(job: Job, folder: Path) -> tuple[Loaded, Source]:
+    """The model, and the line that defines it."""
     library, _, name = job.model.partition(":")
-    if library in _LIBRARIES and name:
+    if library in libraries.LIBRARIES and name:
         is_pretrained = library == "hf" if job.pretrained is None else job.pretrained
         if not is_pretrained:
             progress.info("its weights are random, since pretrained ones were not asked for")
         try:
-            return _LIBRARIES[library](name, is_pretrained)
+            name = _in_folder(name, folder) if library == "hf" else name
+            loaded = libraries.LIBRARIES[library](name, is_pretrained)
+            return loaded, Source(f"<{job.model}>", 1, "forward")
         except ModuleNotFoundError as error:
             raise UsageError(
                 f"{job.model} needs {error.name}", hint=f"pip install {error.name}"
@@ -129,7 +170,17 @@ def _load(job: Job, folder: Path) -> _Loaded:
     if not file.endswith(".py"):
         hint = f"name the function: {job.model}:factory" if job.model.endswith(".py") else _FORMS
         raise UsageError(f"{job.model!r} does not name a model", hint=hint)
-    return _from_factory(_defined_in(folder / file, factory), job.model)
+    loaded = _from_factory(_defined_in(folder / file, factory), job.model)
+    if images := [x.shape for x in structure.tensors_in(loaded.call) if x.dim() == 4]:
+        prepare = media.Preprocessing(image=functools.partial(media.pixels, like=images[0]))
+        loaded = replace(loaded, prepare=prepare)
+    return loaded, _line_of((folder / file).resolve(), factory)
+
+
+def _line_of(file: Path, name: str) -> Source:
+    defines = re.compile(rf"(def +|class +|(from .+ )?import .*)?\b{re.escape(name)}\b")
+    lines = enumerate(linecache.getlines(str(file)), 1)
+    return Source(str(file), next((n for n, line in lines if defines.match(line)), 1), name)
 
 
 def _defined_in(file: Path, name: str) -> Any:
@@ -148,71 +199,19 @@ def _defined_in(file: Path, name: str) -> Any:
     return getattr(module, name)
 
 
-def nearest(name: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(name.lower(), known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known[:20])}"
-
-
-def _from_factory(factory: Any, spec: str) -> _Loaded:
+def _from_factory(factory: Any, spec: str) -> Loaded:
     made = factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
     match made:
         case (model, Tensor() as tensor) if callable(model):
-            return model, _Given(([tensor], {}))
+            return Loaded(model, call=([tensor], {}))
         case (model, Mapping() as kwargs) if callable(model):
-            return model, _Given(([], dict(kwargs)))
+            return Loaded(model, call=([], dict(kwargs)))
         case (model, [*args]) if callable(model):
-            return model, _Given((args, {}))
+            return Loaded(model, call=(args, {}))
         case (model, [*args], Mapping() as kwargs) if callable(model):
-            return model, _Given((args, dict(kwargs)))
+            return Loaded(model, call=(args, dict(kwargs)))
     if not callable(made):
         raise UsageError(
             f"{spec} gives a {type(made).__name__}", hint="return a module, or (module, inputs)"
         )
-    return made, None
-
-
-def _from_torchvision(name: str, is_pretrained: bool) -> _Loaded:
-    models = importlib.import_module("torchvision.models")
-    if name not in models.list_models():
-        raise UsageError(
-            f"torchvision has no model {name!r}", hint=nearest(name, models.list_models())
-        )
-    return models.get_model(name, weights="DEFAULT" if is_pretrained else None), ["1x3x224x224"]
-
-
-def _from_timm(name: str, is_pretrained: bool) -> _Loaded:
-    timm = importlib.import_module("timm")
-    if not timm.is_model(name) and ":" not in name:
-        raise UsageError(f"timm has no model {name!r}", hint=nearest(name, timm.list_models()))
-    model = timm.create_model(name, pretrained=is_pretrained)
-    return model, ["x".join(map(str, (1, *model.pretrained_cfg["input_size"])))]
-
-
-def _from_transformers(name: str, is_pretrained: bool) -> _Loaded:
-    transformers = importlib.import_module("transformers")
-    if not is_pretrained and name in transformers.CONFIG_MAPPING:
-        config = transformers.AutoConfig.for_model(name)
-    else:
-        config = transformers.AutoConfig.from_pretrained(name)
-    config.use_cache = False
-    cls = getattr(transformers, (config.architectures or [""])[0], None)
-    if is_pretrained:
-        model = (cls or transformers.AutoModel).from_pretrained(
-            name, config=config, dtype=torch.float32
-        )
-    else:
-        model = cls(config) if cls else transformers.AutoModel.from_config(config)
-    if model.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        return model, [f"pixel_values=1x3x{side}x{side}"]
-    if model.main_input_name != "input_ids":
-        return model, None
-    names = ["input_ids", "decoder_input_ids"][: 1 + config.is_encoder_decoder]
-    return model, [f"{each}=1x32:int64:{config.vocab_size}" for each in names]
-
-
-_LIBRARIES: dict[str, Callable[[str, bool], _Loaded]] = {
-    "torchvision": _from_torchvision,
-    "timm": _from_timm,
-    "hf": _from_transformers,
-}
+    return Loaded(made)

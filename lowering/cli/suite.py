@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from acc.errors import UsageError
 from lowering.artifact import files
-from lowering.cli.models import Job, nearest
+from lowering.cli.libraries import nearest
+from lowering.cli.models import Job
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,7 +26,7 @@ _MAX_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Row:
-    """One model on one backend."""
+    """One model on one backend, in one precision, through `lower` or through `optimize`."""
 
     name: str
     job: Job
@@ -33,6 +35,14 @@ class Row:
     tolerance: float | None
     timeout: float
     max_slowdown: float
+    rtol: float | None = None
+    atol: float | None = None
+    optimize: bool = False
+
+    @property
+    def bounds(self) -> dict[str, Any]:
+        """The keywords of `compare` that say how large an error may be."""
+        return {"tolerance": self.tolerance, "rtol": self.rtol, "atol": self.atol}
 
 
 def _is_text(value: Any) -> bool:
@@ -45,6 +55,14 @@ def _are_texts(value: Any) -> bool:
 
 def _is_number_from(least: float) -> Callable[[Any], bool]:
     return lambda value: type(value) in (int, float) and least <= value < math.inf
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _one_or_more(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value != [] and all(map(fits, _listed(value)))
 
 
 _TEXT, _TEXTS = (_is_text, "a string"), (_are_texts, "a list of strings")
@@ -60,12 +78,16 @@ _SETTINGS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     "backends": (["auto"], lambda value: _are_texts(value) and bool(value), "a list of backends"),
     "dynamic": ([], *_TEXTS),
     "pretrained": (None, *_SWITCH),
-    "precision": (None, *_TEXT),
+    "processor": (None, *_TEXT),
+    "precision": (None, _one_or_more(_is_text), "a precision, or a list of them"),
+    "optimize": (False, _one_or_more(_SWITCH[0]), "true, false or [false, true]"),
     "calibration": ([], *_TEXTS),
     "max_error": (None, _is_number_from(0), "a number such as 0.02"),
     "fallback": (True, *_SWITCH),
     "calls": (3, lambda value: type(value) is int and 1 <= value <= 1000, "from 1 to 1000"),
     "tolerance": (None, _is_number_from(0), "a number such as 1e-4"),
+    "rtol": (None, _is_number_from(0), "a number such as 1e-4"),
+    "atol": (None, _is_number_from(0), "a number such as 1e-5"),
     "timeout": (
         600,
         lambda value: _is_number_from(0.001)(value) and value <= 1e6,
@@ -73,6 +95,7 @@ _SETTINGS: dict[str, tuple[Any, Callable[[Any], bool], str]] = {
     ),
     "max_slowdown": (1.5, _is_number_from(1), "a factor of 1 or more"),
 }
+_BOUNDS = ("tolerance", "rtol", "atol")
 _OF_A_MODEL = _SETTINGS | {"model": (None, *_TEXT), "name": (None, *_TEXT)}
 
 
@@ -90,10 +113,16 @@ def read(path: str) -> list[Row]:
     rows: list[Row] = []
     for number, entry in enumerate(entries, 1):
         where = f"{path}, model {number}"
-        given: dict[str, Any] = defaults | shared | _checked(entry, _OF_A_MODEL, where)
+        own = _checked(entry, _OF_A_MODEL, where)
+        overridden = dict.fromkeys(_BOUNDS if own.keys() & _BOUNDS else ())
+        given: dict[str, Any] = defaults | shared | overridden | own
+        if "tolerance" not in own:  # a model's rtol goes with the suite's atol
+            given |= {key: shared[key] for key in ("rtol", "atol") if key in shared.keys() - own}
+        if given["tolerance"] is not None and (given["rtol"], given["atol"]) != (None, None):
+            raise UsageError("it has tolerance, and also rtol or atol", where, "keep one kind")
         if given["model"] is None:
             raise UsageError("the key 'model' is missing", where, 'add model = "file.py:factory"')
-        rows += [_row(given, backend, files.as_path(path).parent) for backend in given["backends"]]
+        rows += _rows(given, files.as_path(path).parent, where)
     for name in (name for name, count in Counter(row.name for row in rows).items() if count > 1):
         raise UsageError(
             f"two rows are both named {name}", path, "give each model a `name` of its own"
@@ -101,13 +130,26 @@ def read(path: str) -> list[Row]:
     return rows
 
 
-def _row(given: dict[str, Any], backend: str, folder: Path) -> Row:
+def _rows(given: dict[str, Any], folder: Path, where: str) -> Iterator[Row]:
+    """A traced graph has no precision, and is not optimized."""
     options = {key.name: given[key.name] for key in fields(Job) if key.name in given}
-    return Row(
-        f"{given['name'] or given['model']} [{backend}]",
-        Job(**options, backend=backend, folder=str(folder.resolve())),
-        **{key: given[key] for key in ("also_on", "calls", "tolerance", "timeout", "max_slowdown")},
-    )
+    settings = {
+        key: given[key] for key in ("also_on", "calls", "timeout", "max_slowdown", *_BOUNDS)
+    }
+    for backend in given["backends"]:
+        ways = itertools.product(_listed(given["precision"]), _listed(given["optimize"]))
+        for precision, optimize in [(None, False)] if backend == "trace" else ways:
+            if optimize and (given["max_error"] is not None or not given["fallback"]):
+                raise UsageError("optimize takes neither max_error nor fallback", where, "drop it")
+            labels = [backend, precision if isinstance(given["precision"], list) else None]
+            label = ", ".join(filter(None, [*labels, "optimize" * optimize]))
+            job = Job(**options, backend=backend, folder=str(folder.resolve()))
+            job = replace(job, precision=precision)
+            if precision == "fp32" and isinstance(given["precision"], list):
+                job = replace(job, calibration=(), max_error=None)
+            yield Row(
+                f"{given['name'] or given['model']} [{label}]", job, **settings, optimize=optimize
+            )
 
 
 def _parsed(path: str) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from acc import agreement
 from acc.agreement import Finding
 from acc.errors import UsageError
 from acc.ir.source import Source
+from lowering.debug import optimized
 from lowering.debug.text import table
 from lowering.runtime import verify
 from lowering.runtime.given_calls import several_calls
@@ -41,6 +42,16 @@ class Comparison:
         """The largest error, as a share of its value's scale."""
         return max((finding.error for call in self.calls for finding in call), default=0.0)
 
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        """The results of eager's that are all NaN, or constant, on every call."""
+        each = [{f.where: f.remark for f in call if f.remark} for call in self.calls]
+        return tuple(
+            f"in eager, {where} {remark}, so agreeing with it shows little"
+            for where, remark in (each[0].items() if each else ())
+            if all(where in other for other in each)
+        )
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -59,7 +70,9 @@ class Comparison:
         )
         problems = (f"call {at}: {f.where} {f.problem}" for at, f in shown if f.problem)
         header = (">call", "value", "type", ">error", ">allowed", "")
-        return "\n".join([f"The candidate {verdict}.", table(header, rows), *problems])
+        return "\n".join(
+            [f"The candidate {verdict}.", table(header, rows), *problems, *self.remarks]
+        )
 
     __repr__ = __str__
 
@@ -70,6 +83,8 @@ def compare(
     inputs: Any,
     *,
     tolerance: Tolerance = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Comparison:
     """Call both on each input, and compare the results and what became of the arguments.
 
@@ -83,6 +98,8 @@ def compare(
         tolerance: The largest error to allow, as a share of a value's scale (as a rule, its
             tensor's largest value): one number, or a dict by dtype. Integers and bools must be
             equal.
+        rtol, atol: In place of that, allow each value an error of `atol + rtol * abs(expected)`.
+            One that is left out is 0.
     """
     for name, value in (("model", model), ("candidate", candidate)):
         if not callable(value):
@@ -90,7 +107,7 @@ def compare(
             raise UsageError(what, Source.of_caller(), "call compare(model, candidate, inputs)")
     if isinstance(model, nn.Module) and model.training:
         raise UsageError("the model is in training mode", Source.of_caller(), "call model.eval()")
-    allowed = tolerances(candidate, tolerance)
+    allowed = tolerances(candidate, tolerance, rtol, atol)
     found = (
         compare_call(model, candidate, call, allowed, is_firm=tolerance is not None)
         for call in several_calls(inputs)
@@ -104,21 +121,35 @@ def assert_agrees(
     inputs: Any,
     *,
     tolerance: Tolerance = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> None:
     """`compare`, for a test: a difference raises an `AssertionError` that holds the report."""
     __tracebackhide__ = True  # for pytest
-    comparison = compare(model, candidate, inputs, tolerance=tolerance)
+    comparison = compare(model, candidate, inputs, tolerance=tolerance, rtol=rtol, atol=atol)
     if not comparison:
         raise AssertionError(str(comparison))
 
 
-def tolerances(candidate: Any, tolerance: Tolerance) -> dict[torch.dtype, float]:
+def tolerances(
+    candidate: Any, tolerance: Tolerance, rtol: float | None, atol: float | None
+) -> agreement.Tolerances:
+    if rtol is not None or atol is not None:
+        if tolerance is not None or not all(x is None or _is_bound(x) for x in (rtol, atol)):
+            raise UsageError(
+                f"rtol is {rtol!r}, atol {atol!r} and tolerance {tolerance!r}",
+                Source.of_caller(),
+                "pass rtol and atol, as numbers such as 1e-4, or else tolerance",
+            )
+        return agreement.ElementWise(rtol or 0.0, atol or 0.0)
     usual = verify.tolerances_for(candidate)
+    if optimized.is_optimized(candidate):
+        usual = verify.tolerances_at(optimized.precision_of(candidate))
     if tolerance is None:
         return usual
     given = tolerance if isinstance(tolerance, Mapping) else dict.fromkeys(usual, tolerance)
     for dtype, value in given.items():
-        if dtype not in usual or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        if dtype not in usual or not _is_bound(value):
             raise UsageError(
                 f"the tolerance is {tolerance!r}",
                 Source.of_caller(),
@@ -127,11 +158,15 @@ def tolerances(candidate: Any, tolerance: Tolerance) -> dict[torch.dtype, float]
     return usual | dict(given)
 
 
+def _is_bound(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < math.inf
+
+
 def compare_call(
     model: Callable[..., Any],
     candidate: Callable[..., Any],
     call: verify.Call,
-    allowed: verify.Tolerances,
+    allowed: agreement.Tolerances,
     *,
     is_firm: bool,
 ) -> list[Finding]:
@@ -153,15 +188,21 @@ def compare_call(
         try:
             actual = agreement.outcome(candidate, *call)
         except Exception as error:
-            return [Finding("the call", f"raised {type(error).__name__}: {error}", error=math.inf)]
+            problem = f"raised {type(error).__name__}: {error}"
+            return [Finding("the call", problem, error=math.inf, raised=error)]
     graph = verify.graph_of(candidate)
-    found = verify.findings(expected, actual, graph, allowed)
+    results = agreement.named_tensors(expected["the result"], ("the result",))
+    remarks = {where: agreement.remark_on(tensor) for where, tensor in results}
+    found = [
+        replace(each, remark=remarks.get(each.where))
+        for each in verify.findings(expected, actual, graph, allowed)
+    ]
 
     def may_be_rounding(each: Finding) -> bool:
         bound = each.tolerance if is_firm else verify.MOSTLY_ROUNDING
         return bool(each.problem) and 0 < each.error_of_largest <= bound
 
-    if not any(map(may_be_rounding, found)):
+    if isinstance(allowed, agreement.ElementWise) or not any(map(may_be_rounding, found)):
         return found
     with verify.undone([model, candidate], call):
         yardstick = verify.in_another_precision(model, call, verify.precision_of(candidate))

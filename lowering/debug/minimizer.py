@@ -67,6 +67,8 @@ def minimize(
     *,
     kwargs: Mapping[str, Any] | None = None,
     tolerance: Tolerance = None,
+    rtol: float | None = None,
+    atol: float | None = None,
     script: files.StrPath | None = None,
 ) -> Culprit | None:
     """The first op that differs from eager on one call, or None if the results agree.
@@ -74,14 +76,14 @@ def minimize(
     Args:
         candidate: What `trace` or `lower` made of `model`.
         inputs: The call's positional arguments, as in `lower`.
-        tolerance: As in `compare`.
+        tolerance, rtol, atol: As in `compare`.
         script: Where to write a program that shows a backend's fault on that op alone. Its
-            tensors go beside it, in a .pt file.
+            tensors, and a copy of a plug-in, go beside it.
     """
     if (graph := verify.graph_of(candidate)) is None:
         what = f"the candidate is a {type(candidate).__name__}, which has no graph"
         raise UsageError(what, Source.of_caller(), "pass what `trace` or `lower` returned")
-    call, allowed = one_call(inputs, kwargs), tolerances(candidate, tolerance)
+    call, allowed = one_call(inputs, kwargs), tolerances(candidate, tolerance, rtol, atol)
     target = None if script is None else files.writable(script)
     with verify.undone([candidate], call):
         graph.convention.enter(*call)  # a call that it refuses is no fault of an op
@@ -121,13 +123,13 @@ def _cloned(value: Any) -> Any:
     return structure.map_leaves(value, lambda x: x.clone() if isinstance(x, Tensor) else x)
 
 
-def _differ(expected: Any, actual: Any, allowed: verify.Tolerances) -> str | None:
+def _differ(expected: Any, actual: Any, allowed: agreement.Tolerances) -> str | None:
     found = agreement.findings({"it": expected}, {"it": actual}, tolerances=allowed)
     return next((f"{each.where} {each.problem}" for each in found if each.problem), None)
 
 
 def _in_trace(
-    model: Any, graph: TracedModule, call: verify.Call, allowed: verify.Tolerances, problem: str
+    model: Any, graph: TracedModule, call: verify.Call, allowed: agreement.Tolerances, problem: str
 ) -> Culprit:
     """Eager has no ops to line up with, so look for the first layer whose output no node has."""
     values = {n: v for n, v in _values(graph, call).items() if isinstance(v, Tensor)}
@@ -172,7 +174,7 @@ class _Search:
     """Builds runs of a partition's nodes by themselves, and feeds them PyTorch's values."""
 
     def __init__(
-        self, built: Built, values: dict[fx.Node, Any], allowed: verify.Tolerances
+        self, built: Built, values: dict[fx.Node, Any], allowed: agreement.Tolerances
     ) -> None:
         self._built, self._values, self._allowed = built, values, allowed
 

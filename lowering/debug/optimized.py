@@ -29,6 +29,10 @@ def is_optimized(model: Any) -> bool:
     return bool(stand_in.stand_ins_of(model))
 
 
+def precision_of(model: Any) -> str | None:
+    return next(iter(stand_in.sites_of(model).values())).optimization.settings.precision
+
+
 def busiest_variants(model: Any) -> dict[str, LoweredModule]:
     """For each module that has any, by its path."""
     return {

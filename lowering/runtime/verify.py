@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from acc import agreement
-from acc.agreement import Finding
+from acc.agreement import Finding, Tolerances
 from acc.agreement.float64 import InFloat64
 from acc.calls.results import Build, Output, Template
 from acc.capture import session
@@ -32,7 +32,6 @@ from passes.core import derived
 
 Call = tuple[list[Any], dict[str, Any]]
 Outcome = dict[str, Any]
-Tolerances = Mapping[torch.dtype, float]
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LEAST_TOLERANCES = {
@@ -40,6 +39,7 @@ _LEAST_TOLERANCES = {
     "tf32": agreement.TOLERANCES[torch.float16],
     **agreement.QUANTIZED_TOLERANCES,
 }
+DISAGREES = "disagrees with eager"
 MOSTLY_ROUNDING = 0.1  # where rounding is this share of a result, a wrong one would pass too
 FEW = 0.25  # of a tensor's values: no more are taken for ties
 _SHAKE = 4e-6  # more than any backend's sums round in float32
@@ -67,7 +67,7 @@ def verify(
         on, inputs = "random values in place of the sample's constant ones", "random_inputs"
     if problem:
         raise VerificationError(
-            f"the {backend_name} backend disagrees with eager on {on}: {problem}",
+            f"the {backend_name} backend {DISAGREES} on {on}: {problem}",
             graph.convention.defined_at,
             f"lower with verify=False, and lowering.minimize(model, lowered, {inputs}) finds the "
             "op; a model may also be this sensitive to rounding (ties in an argmax, say)",
@@ -176,9 +176,12 @@ def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype,
     """The usual ones, unless the graph is computed in a lower precision."""
     if precision in (None, "fp32") and _may_use_tf32(graph):
         precision = "tf32"
-    least = _LEAST_TOLERANCES.get(precision or "", 0.0)
-    if graph in derived.widened_from:
-        least = max(least, agreement.TOLERANCES[derived.widened_from[graph]])
+    half = derived.widened_from.get(graph)
+    return tolerances_at(precision, agreement.TOLERANCES[half] if half else 0.0)
+
+
+def tolerances_at(precision: str | None, least: float = 0.0) -> dict[torch.dtype, float]:
+    least = max(least, _LEAST_TOLERANCES.get(precision or "", 0.0))
     return {dtype: max(usual, least) for dtype, usual in agreement.TOLERANCES.items()}
 
 

@@ -153,6 +153,7 @@ def _replace(node: fx.Node, mapping: Mapping, module: fx.GraphModule) -> bool:
 
 def complete(node: fx.Node, replaced: fx.Node, module: fx.GraphModule) -> None:
     """Give a mapper's node all that a recorded one has, as far as its graph has facts."""
+    node.meta = dict(node.meta)  # a mapper may have given one dict to several nodes
     if replaced in facts.source:
         metadata.set_source(node, facts.source[replaced])
     if node.op == "get_attr":

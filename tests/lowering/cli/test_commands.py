@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from click.testing import CliRunner
 
 from lowering import load
-from lowering.cli.main import main
 
 MODELS = """
 import torch
@@ -34,12 +32,9 @@ def broken():
 MASKED = "cli_models.py:Masked 2,5:int64:9 mask=2x5:bool"
 
 
-@pytest.fixture
-def acc(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+@pytest.fixture(autouse=True)
+def _models(tmp_path):
     (tmp_path / "cli_models.py").write_text(MODELS)
-    return lambda line: CliRunner().invoke(main, line.split())
 
 
 def as_json(result):

@@ -95,3 +95,21 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     )
     assert all(html.escape(AWKWARD_NAMES[at]) in page for at in (0, 2, 3))
     assert "it is not an acc op" in page
+
+
+def test_rtol_and_atol_hold_for_each_value():
+    x = torch.tensor([1e-7, 1e-3, 1.0, torch.inf, torch.nan])
+    assert compare(torch.clone, lambda x: x + 1e-6, [x])
+    assert compare(torch.clone, lambda x: x + 1e-6, [x], atol=2e-6)
+    assert "in 2 of 5" in str(compare(torch.clone, lambda x: x + 1e-6, [x], rtol=1e-4))
+    assert_agrees(torch.clone, lambda x: x * 1.01, [x], rtol=0.02)
+    assert not compare(torch.clone, torch.nan_to_num, [x], rtol=1e9, atol=1e9)
+    for bounds in ({"rtol": -1}, {"atol": "1"}, {"rtol": 1, "tolerance": 1}):
+        with pytest.raises(UsageError, match="pass rtol and atol"):
+            compare(torch.clone, torch.clone, [x], **bounds)
+
+
+def test_an_expected_result_that_shows_nothing_is_remarked_on():
+    assert "is constant" in str(compare(torch.relu, torch.relu, [-X]))
+    assert "is all NaN" in str(compare(torch.log, torch.log, [-X - 1]))
+    assert not compare(torch.relu, torch.relu, [-X, X]).remarks
