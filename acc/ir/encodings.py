@@ -5,7 +5,7 @@ Narrow ops, and the backends that pack their weights, take their codes from `enc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.ir import codes, filters, mixing
+from acc.torch_private.on_demand import OnDemand, real
 
 _AT_ONCE = 1 << 18  # weights, so that what is made from them stays in cache
 
@@ -133,5 +134,22 @@ def encoding_of(format: str, rank: int) -> Any:
     return (_OF_MATRICES if rank == 2 else _OF_KERNELS)[format]
 
 
+class Decoded(OnDemand):
+    """A weight of which only encodings are left, by format, with the most exact first."""
+
+    def __init__(self, like: Tensor, encodings: Mapping[str, Any]) -> None:
+        self.encodings = encodings
+
+    def make(self) -> Tensor:
+        values: Tensor = encoded(next(iter(self.encodings)), self).decoded(self.shape)
+        return values.to(self.dtype).contiguous()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Decoded, (self.on_meta(), self.encodings)
+
+
 def encoded(format: str, weight: Tensor) -> Any:
-    return encoding_of(format, weight.dim()).of(weight)
+    encoding = encoding_of(format, weight.dim())
+    if isinstance(weight, Decoded) and format in weight.encodings:
+        return encoding(*map(real, weight.encodings[format]))
+    return encoding.of(real(weight))

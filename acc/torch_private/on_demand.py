@@ -15,7 +15,6 @@ from acc.torch_private import written_operands
 class OnDemand(Tensor):
     """On the cpu, and never written. Each op that takes it is given what `make` then returns."""
 
-    make: Callable[[], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: Tensor, *_: Any) -> Any:
@@ -25,7 +24,10 @@ class OnDemand(Tensor):
 
     def __init__(self, like: Tensor, make: Callable[[], Tensor]) -> None:
         """`like` has its shape, strides and dtype, and may be a meta tensor."""
-        self.make = make
+        self._make = make
+
+    def make(self) -> Tensor:
+        return self._make()
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

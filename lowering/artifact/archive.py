@@ -9,13 +9,13 @@ from dataclasses import asdict, astuple, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from acc.errors import ArchiveError, BuildError, UnsupportedOpError, UsageError
 from acc.ir import codec
 from acc.ir.registry import OPS
 from acc.torch_private import storage_of
-from lowering.artifact import audit, calls, container, nodes, tunings, weights
+from lowering.artifact import audit, calls, container, narrow, nodes, tunings, weights
 from lowering.artifact.container import cannot_load
 from lowering.artifact.files import StrPath
 from lowering.artifact.recipe import MeasuredError, Recipe, Settings, StateKeys
@@ -27,8 +27,11 @@ from passes.shapes.dynamic import DynamicSize
 _SAFE_BACKENDS = ("auto", "reference", "cpu", "cuda", "onnx")  # any other name would be imported
 
 
-def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
-    """`changing` are the paths of the weights whose memory a call writes or looks at."""
+def write(
+    path: StrPath, recipe: Recipe, changing: Collection[str], optimized: fx.GraphModule | None
+) -> None:
+    """`changing` are the paths of the weights whose memory a call writes or looks at. If the
+    graph is given as it was `optimized`, its narrow layers' weights are saved narrow."""
     objects, settings = recipe.objects, recipe.settings
     writer = Writer({id(objects[at]): keys[0] for at, keys in recipe.keys.of_path.items()})
     captured = codec.decode(recipe.nodes)
@@ -60,10 +63,14 @@ def write(path: StrPath, recipe: Recipe, changing: Collection[str]) -> None:
     if recipe.error:
         graph["error"] = writer.plain(astuple(recipe.error))
     _refuse_shared_memory({at: objects[at] for at in changing}, writer.tensors.values())
+    if optimized is not None:
+        calls.write(recipe.convention, of_calls := Writer({}))
+        if encoded := narrow.write(optimized, objects, of_calls.tensors.values(), writer):
+            graph["narrow"] = encoded
     parts = {key: weights.split(tensor) for key, tensor in writer.tensors.items()}
     graph["tensors"] = {key: notes for key, (_, notes) in parts.items() if notes}
     elements = {key: tensor for key, (tensor, _) in parts.items()}
-    is_plain = all(node["kind"] != "function" for node in graph["nodes"])
+    is_plain = "narrow" not in graph and all(node["kind"] != "function" for node in graph["nodes"])
     container.write(path, 1 if is_plain else 2, graph | writer.tables(), elements)
 
 
@@ -125,6 +132,8 @@ def _recipe(
         _require_device(path, torch.device(notes.get("device", "cpu")))
         tensors[key] = weights.join(tensors[key], notes)
     reader = Reader(saved, tensors, classes)
+    if "narrow" in saved:
+        narrow.read(saved["narrow"], reader)
     convention = calls.read(saved["call"], reader)
     graph, objects = nodes.read(saved["nodes"], reader)
     for pattern in convention.tensor_patterns():

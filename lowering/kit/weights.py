@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor, fx
 
 from acc.ir import metadata
 from acc.torch_private.on_demand import real
+from lowering.kit.rounded import Rounded
+from passes.optimize.narrowing import formats_of
 from passes.shapes.inference import symbolic
 
 
@@ -36,12 +39,43 @@ class Weights:
     Nothing is kept here, so a folded weight is freed as soon as its backend has packed it.
     """
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self._module = module
+    def __init__(self, module: fx.GraphModule, tensors: Mapping[str, Any] | None = None) -> None:
+        """`tensors`, by path, take the place of the module's own."""
+        self._module, self._tensors = module, tensors or {}
 
     def __getitem__(self, weight: Weight) -> Any:
         with torch.no_grad():
-            return self._fold(weight.node, self._compute, {})
+            if (saved := self.saved(weight)) is None:
+                return self._fold(weight.node, self._compute, {})
+            return saved if formats_of(weight.node) else real(saved)
+
+    def sources(self, weight: Weight) -> list[Any]:
+        """The model's tensors that it is computed from."""
+        nodes: dict[fx.Node, Any] = {}
+        self._fold(weight.node, lambda node, known: None, nodes)
+        return [self._attribute(node) for node in nodes if node.op == "get_attr"]
+
+    def fingerprint(self, weight: Weight, keys: Mapping[int, str]) -> str:
+        """Equal, in any process, for the same fold. A source goes by its contents, unless its id
+        is in `keys`."""
+
+        def digest(node: fx.Node, known: dict[fx.Node, str]) -> str:
+            if node.op == "get_attr":
+                tensor = self._attribute(node)
+                return keys.get(id(tensor)) or _digest_of_contents(tensor)
+            call = metadata.target_name(node), fx.map_arg(node.kwargs, known.__getitem__)
+            return hashlib.sha256(repr(call).encode()).hexdigest()
+
+        return str(self._fold(weight.node, digest, {}))
+
+    def saved(self, weight: Weight) -> Tensor | None:
+        """What a file holds of it, if it is made from weights that the file lacks."""
+        rounded = [each for each in self.sources(weight) if isinstance(each, Rounded)]
+        if not rounded or not metadata.is_tensor(weight.node):
+            return None
+        fold = rounded[0].folds.get(self.fingerprint(weight, {id(x): x.key for x in rounded}))
+        fits = fold is not None and (fold.shape, fold.dtype) == (weight.shape, weight.dtype)
+        return fold if fits else None
 
     def find(self, recipe: Hashable) -> Tensor | None:
         """What another program of this model made by the same recipe, if it still holds it.
@@ -74,4 +108,12 @@ class Weights:
         return metadata.call_target(node, args, kwargs, self._module)
 
     def _attribute(self, node: fx.Node) -> Any:
-        return metadata.fetch_attribute(self._module, node.target)
+        if (path := str(node.target)) in self._tensors:
+            return self._tensors[path]
+        return metadata.fetch_attribute(self._module, path)
+
+
+def _digest_of_contents(tensor: Tensor) -> str:
+    values = real(tensor).detach().cpu()
+    values = values.dequantize() if values.is_quantized else values.to_dense()
+    return hashlib.sha256(values.clone().flatten().view(torch.uint8).numpy().data).hexdigest()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from acc.arguments import usage_error
+from acc.calls import autocast
 from acc.errors import GuardError
 from acc.ir.registry import activated, active
 from acc.ir.source import Source
@@ -23,8 +24,10 @@ from lowering.artifact.recipe import Recipe
 from lowering.build.pipeline import Built
 from lowering.build.report import Report
 from lowering.kit import door
+from lowering.kit.rounded import Rounded
 from lowering.runtime import refit
 from lowering.runtime.following import Follower
+from lowering.runtime.forking import threads_that_exist
 from lowering.runtime.gradients import inference_only
 from lowering.runtime.keywords import NeutralKeywords
 from lowering.runtime.notices import warn
@@ -105,9 +108,20 @@ class LoweredModule(Convertible):
             raise inference_only("a tangent was given to")
         return ambient.is_making_a_graph()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph and the weights to one file for `load`, whole or not at all."""
-        archive.write(path, self._recipe_now(), self._variant.code.changing)
+    def save(self, path: str | os.PathLike[str], *, full_weights: bool = False) -> None:
+        """Write the graph and the weights to one file for `load`, whole or not at all.
+
+        Under a `precision`, narrow layers' weights are saved narrow, unless `full_weights` is set.
+        """
+        recipe, code = self._recipe_now(), self._variant.code
+        if full_weights and any(isinstance(each, Rounded) for each in recipe.objects.values()):
+            raise usage_error(
+                "the full weights cannot be saved: the model's file had only narrow ones",
+                "first refit it with the model's state dict",
+            )
+        is_narrow = recipe.settings.precision is not None and not full_weights
+        with threads_that_exist(), autocast.switched(autocast.settings(), on=False):
+            archive.write(path, recipe, code.changing, code.built.optimized if is_narrow else None)
 
     def export(
         self, path: str | os.PathLike[str], *, name: str | None = None, target: str | None = None

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from acc.torch_private.on_demand import real
+from lowering.artifact import narrow
 from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built, build, choose_backend, progress
 from lowering.kit.backend import NoCompilerError
+from lowering.runtime.notices import warn
 from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import Code, Variant
 
@@ -25,6 +27,12 @@ def rebuilt(recipe: Recipe) -> Variant:
         built = attempt(is_cached=True)
     except NoCompilerError:
         built = attempt(is_cached=False)
+    if count := narrow.rounded_again(built.optimized):
+        warn(
+            f"{count} narrow layer(s) are not built as they were saved, so their weights are "
+            "rounded twice. Refit the model with its state dict, or save it with full_weights=True"
+        )
+        recipe = replace(recipe, error=None)
     places = built.stitched.plan.places
     read = {n.target for n in places if n.op == "get_attr" and places[n] is not Place.LOAD}
     objects = {path: real(each) if path in read else each for path, each in recipe.objects.items()}

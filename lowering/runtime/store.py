@@ -26,8 +26,8 @@ class WeightStore:
 
 class _StoredWeights(Weights):
     def __init__(self, module: fx.GraphModule, tensors: Mapping[str, Any], packed: Any) -> None:
-        super().__init__(module)
-        self._tensors, self._packed = tensors, packed
+        super().__init__(module, tensors)
+        self._packed = packed
         self._digests: dict[fx.Node, bytes] = {}
 
     def find(self, recipe: Hashable) -> Tensor | None:
@@ -36,10 +36,6 @@ class _StoredWeights(Weights):
 
     def keep(self, recipe: Hashable, tensor: Tensor) -> None:
         self._packed[self._key(recipe)] = tensor
-
-    def _attribute(self, node: fx.Node) -> Any:
-        path = str(node.target)
-        return self._tensors[path] if path in self._tensors else super()._attribute(node)
 
     def _key(self, recipe: Any) -> Hashable:
         if isinstance(recipe, Weight):

@@ -58,3 +58,11 @@ def narrow_layers(
 def why_wide(node: fx.Node) -> str | None:
     """The reason, if that pass has left this layer as it was."""
     return derived.declined.get(node, {}).get("narrow")
+
+
+def formats_of(constant: fx.Node) -> set[str]:
+    """Those in which calls take it, if they take it as nothing but the weight of narrow ops."""
+    users = [user for user in constant.users if not analysis.is_constant(user)]
+    roles = {name for user in users for name, value in user.kwargs.items() if value is constant}
+    is_narrow = roles == {"weight"} and all(user.target in NARROW_OPS for user in users)
+    return {str(user.kwargs["format"]) for user in users} if is_narrow else set()
