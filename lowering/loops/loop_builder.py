@@ -33,6 +33,7 @@ from lowering.loops.arrays import (
 )
 from lowering.loops.expr import Expr
 from lowering.loops.loaders import DerivedWeight, PlainWeight
+from lowering.loops.nest import Loop
 from lowering.loops.schedule import Schedule
 from passes.core import analysis
 from passes.core.builder import env_of
@@ -40,7 +41,7 @@ from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape, Size
 
-_TYPICAL_SIZE = 64
+_TYPICAL_SIZE, _LARGE_SIZE = 64, 2**16
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,13 @@ class LoopBuilder(Builder):
         self._given: list[Given] = []
         self._flags: list[Array] = []
         self._derived: dict[Any, Given] = {}
-        self._typical_values = {
-            symbol: max(
-                value, int(min(self.env.ranges.get(symbol, (0, math.inf))[1], _TYPICAL_SIZE))
-            )
+        self._typical_values, self._large_values = map(
+            self._values_from, (_TYPICAL_SIZE, _LARGE_SIZE)
+        )
+
+    def _values_from(self, least: int) -> dict[Any, int]:
+        return {
+            symbol: max(value, int(min(self.env.ranges.get(symbol, (0, math.inf))[1], least)))
             for symbol, value in self.env.samples.items()
         }
 
@@ -99,6 +103,10 @@ class LoopBuilder(Builder):
     def matmul(self, left: Array, right: Array) -> Array:
         """The product of [batch..., m, k] and [batch..., k, n] floats, with equal batch dims."""
 
+    def stages(self, loop: Loop) -> list[Loop]:
+        """The steps that do a loop's work."""
+        return [loop]
+
     def sample(self, size: Size) -> int:
         return _estimate(size, self._sample_values)
 
@@ -108,10 +116,15 @@ class LoopBuilder(Builder):
         sampled, value = self.sample(size), _estimate(size, self._typical_values)
         return sampled if value * sampled < 0 else max(sampled, value, key=abs)
 
+    def large(self, size: Size) -> int:
+        """The size on a large call, if its range has any."""
+        return max(self.typical(size), _estimate(size, self._large_values))
+
     def own_symbol(self, name: str, like: Size) -> Size:
         """A size that the graph does not have, and that the builder's program must supply."""
         symbol = sympy.Symbol(name, integer=True, nonnegative=True)
         self._typical_values[symbol] = self.typical(like)
+        self._large_values[symbol] = self.large(like)
         self._sample_values[symbol] = self.sample(like)
         return symbol
 
@@ -215,7 +228,9 @@ class LoopBuilder(Builder):
             views.indexed(array, memory.shape, lambda index: index)
             for array, memory in zip([*outputs, *self._flags], places, strict=True)
         ]
-        return Schedule(self._given, list(zip(arrays, places, strict=True)), self.typical)
+        return Schedule(
+            self._given, list(zip(arrays, places, strict=True)), self.typical, self.stages
+        )
 
 
 def _estimate(size: Size, values: Mapping[Any, int]) -> int:

@@ -18,8 +18,9 @@ from passes.shapes.sizes import Size
 class Loop:
     """For every value of the variables, outermost first: store `value` where `target` would load.
 
-    `may_collide` and `combine` are as in `arrays.Piece`. Variables that a reduction does not
-    depend on come after those that it does, so it can be hoisted out of their loops.
+    `may_collide` and `combine` are as in `arrays.Piece`, but elements that differ in a variable of
+    `apart` never collide. Variables that a reduction does not depend on come after those that it
+    does, so it can be hoisted out of their loops.
     """
 
     variables: tuple[Expr, ...]
@@ -28,10 +29,13 @@ class Loop:
     nodes: tuple[str, ...]
     may_collide: bool = False
     combine: str | None = None
+    apart: frozenset[Expr] = frozenset()
 
 
 def arranged(loop: Loop, typical: Sample) -> Loop:
-    over, (target, value) = _split(loop.variables, [loop.target, loop.value])
+    over, target, value = list(loop.variables), loop.target, loop.value
+    if not loop.apart:
+        over, (target, value) = _split(over, [target, value])
     if not loop.may_collide:
         shared = [part for part in expr.parts_of(value) if part.op in ("reduce", "scan")]
 
@@ -40,7 +44,8 @@ def arranged(loop: Loop, typical: Sample) -> Loop:
             return inside, -stride_along(var, target.args[0], typical)
 
         over.sort(key=depth)
-    over, (target, value) = _merged(over, [target, value])
+    if not loop.apart:
+        over, (target, value) = _merged(over, [target, value])
 
     def arrange_reduction(part: Expr) -> Expr:
         if part.op != "reduce":

@@ -59,13 +59,25 @@ def _is_kept(target: Expr, value: Expr) -> bool:
     return is_copy and target.value.overwrites(value.value)
 
 
+def _apart(target: Expr) -> frozenset[Expr]:
+    """The variables that each have a dim of the target to themselves."""
+    dims = [list(expr.terms_of(index)[0].items()) for index in target.args]
+    alone = [terms[0] for terms in dims if len(terms) == 1]
+    return frozenset(term for term, factor in alone if term.op == "var" and sizes.is_static(factor))
+
+
 class Schedule:
     """`steps` fill each output's memory with its array. `weights` are the arrays in the buffers
-    of that role, by number."""
+    of that role, by number. `stages` gives the loops that do the work of one."""
 
     def __init__(
-        self, inputs: Sequence[Given], outputs: Sequence[tuple[Array, Strided]], typical: Sample
+        self,
+        inputs: Sequence[Given],
+        outputs: Sequence[tuple[Array, Strided]],
+        typical: Sample,
+        stages: Callable[[Loop], list[Loop]],
     ) -> None:
+        self._stages = stages
         self._typical = typical
         self._fusion = Fusion([array for array, _ in outputs], typical)
         self.weights = [
@@ -142,10 +154,11 @@ class Schedule:
         nodes = (*self._fusion.nodes_in(element), *nodes) or default
         loop = Loop(tuple(var for var in index if var.op == "var"), at, value, nodes)
         if piece is not None and piece.may_collide:
-            loop = dataclasses.replace(loop, may_collide=True, combine=piece.combine)
+            apart = _apart(self._fusion.inlined(target(index)))
+            loop = dataclasses.replace(loop, may_collide=True, combine=piece.combine, apart=apart)
         elif (memory := Strided.of(at, index, shape)) and self._add_epilogue(memory, source, nodes):
             return
-        self._steps[object()] = arranged(loop, self._typical)
+        self._steps |= {object(): each for each in self._stages(arranged(loop, self._typical))}
 
     def _add_epilogue(self, destination: Strided, source: Element, nodes: tuple[str, ...]) -> bool:
         """If the loop maps a kernel's result element by element, have the kernel run it."""

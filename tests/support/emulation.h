@@ -19,6 +19,7 @@
 #include <stdint.h>
 
 typedef float __m512 __attribute__((vector_size(64), may_alias));
+typedef double __m512d __attribute__((vector_size(64), may_alias));
 typedef long long __m512i __attribute__((vector_size(64), may_alias));
 typedef short __m512bh __attribute__((vector_size(64), may_alias));
 typedef short __m256bh __attribute__((vector_size(32), may_alias));
@@ -114,6 +115,14 @@ BY_HALF(__m512i, __m256i, _mm512_cvttps_epi32, (__m512 a), _mm256_cvttps_epi32(P
 BY_HALF(__m512, __m256, _mm512_cvtepi32_ps, (__m512i a), _mm256_cvtepi32_ps(SI(a)))
 BY_HALF(__m512, __m256, _mm512_cvtph_ps, (__m256i a), _mm256_cvtph_ps(LANE_(__m128i, a, i)))
 BY_HALF(__m256i, __m128i, _mm512_cvtps_ph, (__m512 a, int rounding), rounding & 3 ? (__builtin_trap(), (__m128i){0}) : _mm256_cvtps_ph(PS(a), 0))
+#define PD(v) LANE_(__m256d, v, i)
+#define ROUNDED_(v, how) ((how) == 0 ? _mm256_round_ps(v, 0) : (how) == 1 ? _mm256_floor_ps(v) : (how) == 2 ? _mm256_ceil_ps(v) : _mm256_round_ps(v, 3))
+BY_HALF(__m512, __m256, _mm512_roundscale_ps, (__m512 a, int how), ROUNDED_(PS(a), how & 3))
+BY_HALF(__m512d, __m256d, _mm512_fmadd_pd, (__m512d a, __m512d b, __m512d c), _mm256_fmadd_pd(PD(a), PD(b), PD(c)))
+BY_HALF(__m512d, __m256d, _mm512_cvtps_pd, (__m256 a), _mm256_cvtps_pd(LANE_(__m128, a, i)))
+BY_HALF(__m256, __m128, _mm512_cvtpd_ps, (__m512d a), _mm256_cvtpd_ps(PD(a)))
+BY_LANE(__m256, F32, _mm512_castps512_ps256, (__m512 a), F32(a, i))
+BY_LANE(__m512, F32, _mm512_castps256_ps512, (__m256 a), i < 8 ? F32(a, i) : __builtin_nanf(""))
 BY_LANE(__m512i, I32, _mm512_cvtepu8_epi32, (__m128i a), U8(a, i))
 BY_LANE(__m512i, I32, _mm512_cvtepi8_epi32, (__m128i a), I8(a, i))
 BY_LANE(__m512i, I32, _mm512_cvtepu16_epi32, (__m256i a), U16(a, i))

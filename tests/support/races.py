@@ -16,7 +16,7 @@ from tests.support import standalone
 from tests.support.odd_layers import OddLayers, every_case
 
 
-def _launcher():
+def launcher():
     """Older sanitizers cannot start where addresses are as random as newer kernels make them."""
     command = ["setarch", platform.machine(), "--addr-no-randomize"]
     is_allowed = subprocess.run(["env", *command, "true"], capture_output=True).returncode == 0
@@ -30,7 +30,7 @@ def check(cases, thread_counts, folder, monkeypatch, *, lanes=8, **options):
     command = ["cc", f"-DACC_PORTABLE_LANES={lanes}", "-O0", "-fsanitize=thread"]
     program = standalone.build(lowered, folder, command, apart=False, **options)
     for count in thread_counts:
-        standalone.run_with(monkeypatch, *_launcher(), program, threads=count)
+        standalone.run_with(monkeypatch, *launcher(), program, threads=count)
         assert_agrees(model, lowered, [model.inputs])
 
 

@@ -15,7 +15,7 @@ class Format:
     stored: str
     scalar: str
     total: str  # what a long sum of them is kept in
-    vector: str | None  # None if loops take them one at a time
+    vector: str
 
     def loaded(self, item: str) -> str:
         if self.name == "bool":
@@ -25,19 +25,12 @@ class Format:
     def to_store(self, value: str) -> str:
         return value if self.stored == self.scalar else f"float_to_{self.name}({value})"
 
-    def moved(self, verb: str, *arguments: str, count: str | None) -> str:
-        """A vector's load or store. `count` is its lanes, if that may not be all."""
-        function = f"vec_{verb}" if self.name == "f32" else f"vec_{verb}_{self.name}"
-        if count:
-            return f"{function}_some({', '.join(arguments)}, {count})"
-        return f"{function}({', '.join(arguments)})"
-
 
 FORMATS = {
     torch.float32: Format("f32", "float", "float", "double", "vec"),
     torch.bfloat16: Format("bf16", "uint16_t", "float", "double", "vec"),
     torch.float16: Format("f16", "uint16_t", "float", "double", "vec"),
-    torch.int64: Format("i64", "int64_t", "int64_t", "int64_t", None),
+    torch.int64: Format("i64", "int64_t", "int64_t", "int64_t", "vec_long"),
     torch.int32: Format("i32", "int32_t", "int32_t", "int32_t", "vec_int"),
     torch.int16: Format("i16", "int16_t", "int16_t", "int16_t", "vec_int"),
     torch.int8: Format("i8", "int8_t", "int8_t", "int8_t", "vec_int"),

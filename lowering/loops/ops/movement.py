@@ -166,7 +166,7 @@ def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value:
     for cells in pad if mode == "circular" else ():
         b.expect("ge", cells, 0)
 
-    def padded(index: Index) -> Expr:
+    def padded(index: Index, margins: Sequence[tuple[Size, Size]] = margins) -> Expr:
         inside, source = expr.const(True, torch.bool), []
         for i, size, (before, _) in zip(index, input.shape, margins, strict=True):
             at = i - before
@@ -179,7 +179,14 @@ def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value:
             source.append(expr.clamped(at, size))
         return where(inside, input[source], value)
 
-    return result(b, padded)
+    whole = result(b, padded)
+    if mode != "reflect" or not all(sizes.is_static(cells) and cells > 0 for cells in pad[:2]):
+        return whole
+    # Between its edges, a line is a plain copy.
+    width, inner = input.shape[-1], [*margins[:-1], (0, 0)]
+    middle = Computed((*whole.shape[:-1], width), whole.dtype, lambda index: padded(index, inner))
+    left, right = (views.narrowed(whole, -1, *at) for at in ((0, pad[0]), (pad[0] + width, pad[1])))
+    return views.concatenated([left, middle, right], -1)
 
 
 @lowers(ops.tril, ops.triu)

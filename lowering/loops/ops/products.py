@@ -26,8 +26,12 @@ def _product(b: LoopBuilder, left: Array, right: Array) -> Array:
     """Of [batch..., m, k] and [batch..., k, n], whose batch dims broadcast."""
     batch = tuple(broadcast(b.env, left.shape[:-2], right.shape[:-2]))
     left, right = (views.broadcast(x, (*batch, *x.shape[-2:])) for x in (left, right))
-    if left.dtype.is_floating_point and not is_empty(left, right):
-        return b.matmul(left, right)
+    is_heavy = left.dtype.is_floating_point and not is_empty(left, right)
+    return b.matmul(left, right) if is_heavy else in_loops(left, right)
+
+
+def in_loops(left: Array, right: Array) -> Array:
+    """The product as a reduction, of operands with equal batch dims."""
 
     def dot(i: Index) -> expr.Expr:
         return expr.reduce(

@@ -81,7 +81,7 @@ def total(b: LoopBuilder, input: Array, dim: Any, *, is_mean: bool) -> Array:
     dims, dtype = dims_of(input, dim), b.result.dtype
     count = sizes.product(input.shape[each] for each in dims)
     outer, *inner = [each for each in dims if input.shape[each] != 1] or [0]
-    if inner and b.sample(count) ** 2 >= max(b.sample(sizes.product(input.shape)), _LONG**2):
+    if inner and b.typical(count) ** 2 >= max(b.typical(sizes.product(input.shape)), _LONG**2):
         shape = tuple(1 if each in inner else size for each, size in enumerate(input.shape))
         input = reduced(input, inner, shape, widened(dtype), lambda line: line.reduce("add"))  # type: ignore[arg-type]
         dims = [outer]

@@ -14,8 +14,8 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering.kit.checks import argument_in
-from lowering.loops import expr
-from lowering.loops.arrays import Array, Index
+from lowering.loops import expr, views
+from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops import reductions
@@ -192,16 +192,21 @@ def _interpolate(b: LoopBuilder, *, input: Array, mode: str, align_corners: Any,
     for pair in _shortcuts(b.node):
         b.expect("ne", *pair)
 
-    def blended(index: Index) -> Expr:
-        taps = [
-            _taps(mode, i, *axis, bool(align_corners))
-            for i, axis in zip(index[2:], axes, strict=True)
-        ]
-        terms = []
-        for corner in itertools.product(*taps):
-            value = input[(*index[:2], *(cell for cell, _ in corner))].to(widened(input.dtype))
-            weights = [weight for _, weight in corner if weight is not None]
-            terms.append(value * functools.reduce(operator.mul, weights) if weights else value)
-        return functools.reduce(operator.add, terms)
+    def along(array: Array, dims: Sequence[int]) -> Array:
+        def blended(index: Index, dims: Sequence[int] = dims) -> Expr:
+            if not dims:
+                return array[index].to(widened(input.dtype))
+            dim, *later = dims
+            terms = []
+            for cell, weight in _taps(mode, index[dim], *axes[dim - 2], bool(align_corners)):
+                value = blended(views.put(index, dim, cell), later)
+                terms.append(value if weight is None else value * weight)
+            return functools.reduce(operator.add, terms)
 
-    return result(b, blended)
+        shape = tuple(b.result.shape[d] if d in dims else n for d, n in enumerate(array.shape))
+        return Computed(shape, widened(input.dtype), blended)
+
+    # With four taps to an axis, it pays to keep the rows that one has blended for the next.
+    is_separate = mode == "bicubic"
+    blend = along(along(input, [3]), [2]) if is_separate else along(input, range(2, input.rank))
+    return views.cast(blend, input.dtype)

@@ -2,11 +2,13 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from lowering import assert_agrees, lower
+from tests.support import emulation
 
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1e-45, 1e-38, 3e38, -3e38, 88.7, -103.0, -1.0]
 
@@ -35,6 +37,66 @@ def test_a_function_is_exact_to_six_digits_over_its_whole_range(function, backen
     torch.testing.assert_close(
         actual, function(x.double()).float(), rtol=digits, atol=1e-36, equal_nan=True
     )
+
+
+# The most units in the last place that each is off by.
+ULPS = {
+    **dict.fromkeys("floor ceil round trunc fmod".split(), 0),
+    **{"sqrt": 0.5, "pow": 0.51, "exp": 3, "expm1": 2, "erf": 7, "tanh": 6},
+    **{"log": 3, "log2": 4, "log10": 5, "log1p": 5, "sinh": 4, "cosh": 4},
+    **{"sin": 2.5, "cos": 2.5, "tan": 4, "asin": 3, "acos": 2, "atan": 2, "atan2": 3},
+}
+OF_TWO = ("pow", "atan2", "fmod")
+
+
+def every_function(x, y):
+    return {name: getattr(torch, name)(*(x, y)[: 1 + (name in OF_TWO)]) for name in ULPS}
+
+
+def arguments(count):
+    """Floats of every size, then many of ordinary sizes, and each pair of special ones."""
+    anything = torch.randint(-(2**31), 2**31, (2, count)).int().view(torch.float32)
+    ordinary = torch.randn(2, 2 * count) * 10 ** torch.randint(-1, 3, (2, 2 * count)).float()
+    near_one = torch.stack([1 + torch.randn(count) / 300, torch.randn(count) * 9000])
+    near_roots = (torch.randint(400_000, (2, count)).double() * (math.pi / 2)).float()
+    special = torch.tensor([*SPECIAL, 1, 2, -2, 3, -3, 0.5, -0.5, 89.2, 2**24 + 2, -(2**23) - 1])
+    pairs = torch.cartesian_prod(special, special).T
+    return tuple(torch.cat([anything, ordinary, near_one, near_roots, pairs], 1))
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("form", ["native", "portable4", "avx512"])
+def test_each_function_is_within_its_units_in_the_last_place(form, monkeypatch):
+    if form == "avx512":
+        if not emulation.IS_POSSIBLE:
+            pytest.skip("needs AVX2")
+        monkeypatch.setenv("CC", emulation.compiler(form))
+    else:
+        monkeypatch.setenv("ACC_CPU_ISA", form)
+    x, y = arguments(60_000 if form == "native" else 4000)
+    actual = lower(every_function, [x, y], backend="cpu", fallback=False, verify=False)(x, y)
+    exact = every_function(x.double(), y.double())
+    exact["fmod"] = torch.from_numpy(np.fmod(x.double().numpy(), y.double().numpy()))
+    worst = {}
+    for name, expected in exact.items():
+        rounded, ours = expected.float(), actual[name]
+        assert torch.equal(ours.isnan(), rounded.isnan()), name
+        assert (ours.signbit() == rounded.signbit())[~ours.isnan()].all(), name
+        limited = [each.double().clamp(-(2.0**128), 2.0**128) for each in (ours, expected)]
+        place = (expected.abs().log2().floor().clamp(-126, 127) - 23).exp2()
+        errors = (limited[0] - limited[1]).abs() / place
+        worst[name] = errors.nan_to_num().where(ours != rounded, 0).max().item()
+    assert {name: error for name, error in worst.items() if error > ULPS[name]} == {}
+
+
+def test_whole_powers_and_their_logarithms_are_exact():
+    def model(base, n):
+        return base**n, (2**n).log2(), (10**n).log10()
+
+    base, n = torch.arange(-5.0, 6)[:, None], torch.arange(11.0)
+    powers, *logarithms = lower(model, [base, n], backend="cpu", fallback=False)(base, n)
+    assert torch.equal(powers, (base.double() ** n).float())
+    assert all(torch.equal(each, n) for each in logarithms)
 
 
 def test_a_long_sum_keeps_its_digits():

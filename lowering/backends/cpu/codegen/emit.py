@@ -95,7 +95,8 @@ class Emitter:
             functions=self._in_functions(texts),
             program=STRUCTS["acc_program"].initializer(program),
         )
-        loops = "\n\n".join(['#include "loops.h"', *self._definitions]) if self._definitions else ""
+        head = f'#include "loops.h"\n_Static_assert(LANES == {self._lanes}, "as the loops count");'
+        loops = "\n\n".join([head, *self._definitions]) if self._definitions else ""
         return Sources(loops, text, len(numbers))
 
     def _measure(self, numbers: Mapping[Slot, int]) -> str:

@@ -7,6 +7,8 @@ import os
 from typing import NamedTuple
 
 from acc.ir.winograd import TILES
+from passes.shapes import sizes
+from passes.shapes.sizes import Size
 
 # Estimates, in multiply-adds at the peak.
 _BYTE_READ = 3.5  # of weights from main memory: 2 on one Zen 4 core, 5.5 on two of Zen 5
@@ -58,3 +60,15 @@ class Convolution(NamedTuple):
 
 def cheapest(costs: dict[int, float]) -> int:
     return min(costs, key=costs.__getitem__)
+
+
+def is_thin(rows: Size, depth: Size, columns: Size, *, is_packed: bool) -> bool:
+    """Whether plain loops beat the tiles of a product: it would fill too little of one, or use the
+    right matrix too seldom to pay for packing it, unless that `is_packed` at load time."""
+
+    def is_at_most(size: Size, most: int) -> bool:
+        return bool(sizes.is_static(size) and size <= most)
+
+    if is_packed:
+        return columns == 1 or (is_at_most(depth, 4) and is_at_most(columns, 4))
+    return columns == 1 or is_at_most(depth, 4) or is_at_most(rows, 4)

@@ -18,7 +18,8 @@ from acc.ir import facts, metadata
 from lowering import Backend, Partition, Weights, dtype_in
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen.emit import Emitter, Kernel
-from lowering.backends.cpu.converters import packing
+from lowering.backends.cpu.codegen.stages import Stages
+from lowering.backends.cpu.converters import costs, packing
 from lowering.backends.cpu.formats import FORMATS
 from lowering.backends.cpu.headers import folders_for
 from lowering.backends.cpu.runtime.caches import Caches
@@ -32,7 +33,7 @@ from lowering.loops import views
 from lowering.loops.arrays import Array, Operand, Strided
 from lowering.loops.loop_builder import LoopBuilder, Port, are_weights
 from lowering.loops.nest import Loop
-from lowering.loops.ops import add_converters
+from lowering.loops.ops import add_converters, products
 from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
 from passes.core import analysis, derived
@@ -109,6 +110,9 @@ class CpuBuilder(LoopBuilder):
         self.inputs[number] = Port(given.shape, port.dtype, port.order)
         return views.broadcast(given, whole)
 
+    def stages(self, loop: Loop) -> list[Loop]:
+        return Stages(self.sample, self.typical, self.large)(loop)
+
     def launch(
         self,
         kernel: str,
@@ -133,7 +137,10 @@ class CpuBuilder(LoopBuilder):
     def matmul(self, left: Array, right: Array) -> Array:
         *batch, rows, depth = left.shape
         columns = right.shape[-1]
-        if are_weights(right) and not batch:
+        is_packed = are_weights(right) and not batch
+        if costs.is_thin(rows, depth, columns, is_packed=is_packed):
+            return products.in_loops(left, right)
+        if is_packed:
             return self.linear(left, right, is_transposed=True)
         outer, inner = sizes.product(batch[:-1]), sizes.product(batch[-1:])
         fields = {"outer": outer, "inner": inner, "rows": rows, "depth": depth, "columns": columns}
@@ -189,7 +196,7 @@ class CpuBuilder(LoopBuilder):
         self.folders = folders_for({s.kernel.name for s in self.steps if not isinstance(s, Loop)})
         emitter = Emitter(
             [*self.partition.symbols, *(each.capacity for each in self._caches)],
-            self.sample,
+            self.typical,
             self.vectors.lanes,
             inputs=len(self.inputs),
             outputs=len(self.outputs),

@@ -43,7 +43,10 @@ def split_activation(activation: Any) -> tuple[Sequence[float], Any]:
 def _linear(b: CpuBuilder, *, input: Array, weight: Array, bias: Any, **epilogue: Any) -> Array:
     is_plain = weight.rank == 2 and (bias is None or bias.shape == weight.shape[:1])
     is_float = input.dtype.is_floating_point
-    if not (is_plain and is_float and are_weights(weight)) or is_empty(input, weight):
+    is_layer = is_plain and is_float and are_weights(weight) and not is_empty(input, weight)
+    if not is_layer or costs.is_thin(
+        sizes.product(input.shape[:-1]), *weight.shape[::-1], is_packed=True
+    ):
         return products.linear(b, input=input, weight=weight, bias=bias, **epilogue)
     clamp, rest = split_activation(epilogue.get("activation"))
     return activated(

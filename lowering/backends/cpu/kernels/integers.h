@@ -15,7 +15,7 @@ INLINE vec_int ints_load(const int32_t *from, int64_t count) {
 #if defined(ACC_AVX512) || defined(ACC_AVX2)
   return (vec_int)vec_load_some((const float *)from, count);
 #else
-  for (int lane = 0; lane < count; lane++) v[lane] = from[lane];
+  memcpy(&v, from, count * sizeof *from);
   return v;
 #endif
 }
@@ -28,7 +28,7 @@ INLINE void ints_store(int32_t *to, vec_int v, int64_t count) {
 #if defined(ACC_AVX512) || defined(ACC_AVX2)
   vec_store_some((float *)to, (vec)v, count);
 #else
-  for (int lane = 0; lane < count; lane++) to[lane] = v[lane];
+  memcpy(to, &v, count * sizeof *to);
 #endif
 }
 
@@ -60,6 +60,31 @@ INLINE vec_int ints_minimum(vec_int a, vec_int b) { return ints_where(a < b, a, 
 #endif
 INLINE vec_int ints_abs(vec_int v) { return ints_maximum(v, (vec_int)(-(vec_bits)v)); }
 
-INLINE vec_int mask_to_ints(vec_mask mask) { return ints_where(mask, ints_splat(1), (vec_int){0}); }
+// Between a mask and lanes of 0 or -1.
+#if defined(ACC_AVX512)
+INLINE vec_int mask_to_bits(vec_mask mask) {
+  return ints_where(mask, ints_splat(-1), (vec_int){0});
+}
+INLINE vec_mask mask_of_bits(vec_int bits) { return ints_ne(bits, (vec_int){0}); }
+#else
+INLINE vec_int mask_to_bits(vec_mask mask) { return mask; }
+INLINE vec_mask mask_of_bits(vec_int bits) { return bits; }
+#endif
+
+INLINE int mask_any(vec_mask mask) {
+#if defined(ACC_AVX512)
+  return mask != 0;
+#elif defined(ACC_AVX2)
+  return _mm256_movemask_ps((vec)mask) != 0;
+#elif defined(ACC_NEON)
+  return vminvq_s32(mask) != 0;
+#else
+  int32_t any = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane++) any |= mask[lane];
+  return any != 0;
+#endif
+}
+
+INLINE vec_int mask_to_ints(vec_mask mask) { return mask_to_bits(mask) & 1; }
 INLINE vec ints_to_floats(vec_int v) { return __builtin_convertvector(v, vec); }
 INLINE vec_int floats_to_ints(vec v) { return __builtin_convertvector(v, vec_int); }  // towards 0

@@ -4,11 +4,13 @@
 // for the value that another has found.
 #pragma once
 
-#include "storage.h"
+#include "bytes.h"
+#include "functions.h"
+#include "strided.h"
 #include "team.h"
-#include "vecmath.h"
 
 INLINE int64_t acc_clamp(int64_t index, int64_t size) {
+  if (__builtin_expect_with_probability((uint64_t)index < (uint64_t)size, 1, 0.999)) return index;
   return acc_max(acc_min(index, size - 1), 0);
 }
 
@@ -30,27 +32,6 @@ INLINE float acc_minimum(float a, float b) { return b != b || a > b ? b : a; }
 #define KEEP_SCALAR(total) __asm__("" : "+g"(total))
 #endif
 
-// Long sums are kept in double precision.
-typedef struct {
-  double __attribute__((vector_size(4 * LANES))) halves[2];
-} vec_wide;
-
-INLINE void wide_add(vec_wide *sum, vec v) {
-  UNROLL for (int half = 0; half < 2; half++) {
-    __typeof__(sum->halves[0]) widened;
-    UNROLL for (int lane = 0; lane < LANES / 2; lane++) widened[lane] = v[half * LANES / 2 + lane];
-    sum->halves[half] += widened;
-  }
-}
-
-INLINE vec wide_rounded(const vec_wide *sum) {
-  vec v;
-  UNROLL for (int lane = 0; lane < LANES; lane++) {
-    v[lane] = sum->halves[lane / (LANES / 2)][lane % (LANES / 2)];
-  }
-  return v;
-}
-
 INLINE vec vec_add(vec a, vec b) { return a + b; }
 INLINE vec vec_mul(vec a, vec b) { return a * b; }
 
@@ -59,4 +40,21 @@ INLINE float vec_fold(vec (*op)(vec, vec), vec v) {
   UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) v =
       op(v, vec_swap(v, 1 << round));
   return v[0];
+}
+
+// Nested loops share out one range of steps. These are the turns of a loop that meet `mine`, where
+// each turn has `steps` of them, and the part of `mine` that lies in one turn.
+INLINE acc_range acc_turns(acc_range mine, int64_t steps) {
+  return (acc_range){mine.begin / steps, acc_ceildiv(mine.end, steps)};
+}
+
+INLINE acc_range acc_in_turn(acc_range mine, int64_t steps, int64_t turn) {
+  return (acc_range){acc_max(mine.begin - turn * steps, 0),
+                     acc_min(mine.end - turn * steps, steps)};
+}
+
+// Each run of 256 offsets has one thread to write it, chosen by Fibonacci hashing.
+INLINE int acc_owns(const acc_team *team, int64_t offset) {
+  const uint32_t hash = (uint64_t)(offset >> 8) * 0x9e3779b9u;
+  return (uint64_t)hash * team->count >> 32 == (uint64_t)team->index;
 }

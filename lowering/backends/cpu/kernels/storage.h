@@ -1,11 +1,12 @@
 // The types that tensors are stored in, each as a vector of 32-bit lanes.
 //
 // vec_load_T and vec_store_T move a whole vector, and their `_some` forms the first `count` lanes,
-// as in vec.h. T is bf16 or f16 for a `vec`, u8, i8, i16 or i32 for a `vec_int`, and bool for a
-// `vec_mask`. A store rounds floats to the nearest, and keeps the low bits of integers.
+// as in vec.h. T is f32, bf16 or f16 for a `vec`, u8, i8, i16 or i32 for a `vec_int`, i64 for a
+// `vec_long`, and bool for a `vec_mask`. A store rounds floats to the nearest, and keeps the low
+// bits of integers.
 #pragma once
 
-#include "integers.h"
+#include "longs.h"
 
 #if defined(ACC_AVX2) && defined(__F16C__)
 #include <f16cintrin.h>  // vec.h may have read only a part of immintrin.h
@@ -13,6 +14,45 @@
 
 typedef uint16_t packed16 __attribute__((vector_size(2 * LANES)));
 typedef uint8_t packed8 __attribute__((vector_size(LANES)));
+
+// Fewer bytes than `limit`, a power of two. A call of memcpy would spill every vector.
+INLINE void copy_short(void *to, const void *from, int64_t bytes, const int limit) {
+  UNROLL for (int bit = __builtin_ctz(limit) - 1; bit >= 0; bit--) {
+    const int64_t piece = 1 << bit, at = bytes & -2 * piece;
+    if (bytes & piece) memcpy((char *)to + at, (const char *)from + at, piece);
+  }
+}
+
+// The first `bytes` of a vector of `size`. AVX2's masked store is slower than this on Zen.
+INLINE void store_first(void *to, const void *whole, int64_t bytes, const int size) {
+  if (__builtin_expect(bytes >= size, 1)) {
+    memcpy(to, whole, size);
+    return;
+  }
+  char items[4 * LANES];  // so that the vector needs no address of its own
+  memcpy(items, whole, size);
+  copy_short(to, items, bytes, size);
+}
+
+INLINE void words_store_first(void *to, vec_int v, int64_t count) {
+#if defined(ACC_AVX512)
+  ints_store(to, v, count);
+#else
+  store_first(to, &v, 4 * count, sizeof v);
+#endif
+}
+
+INLINE vec_long longs_load(const int64_t *from, int64_t count) {
+  const int32_t *words = (const int32_t *)from;
+  return (vec_long){
+      (longs)ints_load(words, 2 * count),
+      2 * count > LANES ? (longs)ints_load(words + LANES, 2 * count - LANES) : (longs){0}};
+}
+
+INLINE void longs_store(int64_t *to, vec_long v, int64_t count) {
+  words_store_first(to, (vec_int)v.low, 2 * count);
+  if (2 * count > LANES) words_store_first(to + LANES / 2, (vec_int)v.high, 2 * count - LANES);
+}
 
 // Fill `whole` from the first `bytes` of some memory, and with zeros if those are too few.
 INLINE void packed_load(void *whole, const int size, const void *from, int64_t bytes) {
@@ -24,7 +64,7 @@ INLINE void packed_load(void *whole, const int size, const void *from, int64_t b
   const __v64qi some = __builtin_ia32_loaddquqi512_mask(from, (__v64qi){0}, (1ull << bytes) - 1);
 #else
   char some[2 * LANES] = {0};
-  memcpy(some, from, bytes);
+  copy_short(some, from, bytes, size);
 #endif
   memcpy(whole, &some, size);
 }
@@ -70,28 +110,20 @@ INLINE packed16 to_packed16(vec_int v) { return __builtin_convertvector(v, packe
 #endif
 
 INLINE void low_bytes_store(void *to, vec_int v, int64_t count) {
-  const packed8 items = to_packed8(v);
-  if (__builtin_expect(count >= LANES, 1)) {
-    memcpy(to, &items, sizeof items);
-    return;
-  }
 #if defined(ACC_AVX512)
-  _mm512_mask_cvtepi32_storeu_epi8(to, mask_first(count), (__m512i)v);
-#else
-  memcpy(to, &items, count);
+  if (count < LANES) return _mm512_mask_cvtepi32_storeu_epi8(to, mask_first(count), (__m512i)v);
 #endif
+  const packed8 items = to_packed8(v);
+  store_first(to, &items, count, sizeof items);
 }
 
 INLINE void packed16_store(void *to, packed16 items, int64_t count) {
-  if (__builtin_expect(count >= LANES, 1)) {
-    memcpy(to, &items, sizeof items);
-    return;
-  }
 #if defined(ACC_AVX512)
-  _mm512_mask_cvtepi32_storeu_epi16(to, mask_first(count), (__m512i)from_packed16(items));
-#else
-  memcpy(to, &items, 2 * count);
+  if (count < LANES) {
+    return _mm512_mask_cvtepi32_storeu_epi16(to, mask_first(count), (__m512i)from_packed16(items));
+  }
 #endif
+  store_first(to, &items, 2 * count, sizeof items);
 }
 
 // x86's own instruction would flush subnormal numbers, which torch keeps.
@@ -149,6 +181,7 @@ INLINE vec_int vec_as_i16(vec_int v) { return (vec_int)((vec_bits)v << 16) >> 16
   INLINE vector vec_load_##T(const item *from) { return vec_load_##T##_some(from, LANES); } \
   INLINE void vec_store_##T(item *to, vector v) { vec_store_##T##_some(to, v, LANES); }
 
+STORAGE(f32, float, vec, vec_load_some(from, count), words_store_first(to, (vec_int)v, count))
 STORAGE(bf16, uint16_t, vec, from_bf16(packed16_load(from, count)),
         packed16_store(to, to_bf16(v), count))
 STORAGE(f16, uint16_t, vec, from_f16(packed16_load(from, count)),
@@ -159,7 +192,8 @@ STORAGE(i8, int8_t, vec_int, vec_as_i8(from_packed8(packed8_load(from, count))),
         low_bytes_store(to, v, count))
 STORAGE(i16, int16_t, vec_int, vec_as_i16(from_packed16(packed16_load(from, count))),
         packed16_store(to, to_packed16(v), count))
-STORAGE(i32, int32_t, vec_int, ints_load(from, count), ints_store(to, v, count))
+STORAGE(i32, int32_t, vec_int, ints_load(from, count), words_store_first(to, v, count))
+STORAGE(i64, int64_t, vec_long, longs_load(from, count), longs_store(to, v, count))
 STORAGE(bool, uint8_t, vec_mask, ints_ne(vec_load_u8_some(from, count), (vec_int){0}),
         low_bytes_store(to, mask_to_ints(v), count))
 

@@ -34,28 +34,40 @@ INLINE vec vec_sqrt(vec x) {
 #define LN2_HIGH 0.693359375f  // with so few bits that its multiples are exact
 #define LN2_LOW -2.12194440e-4f
 
-// exp(x) = 2^n exp(r), where x = n ln 2 + r. `x` is NaN, or between -104 and 89.
-INLINE vec exp_in_range(vec x) {
+// x = count ln 2 + rest. `rounded` is count + ROUNDER.
+typedef struct {
+  vec rounded, count, rest;
+} ln2_multiple;
+
+INLINE ln2_multiple less_ln2(vec x) {
   const vec rounded = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDER)), n = rounded - ROUNDER;
-  const vec r = vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x));
+  return (ln2_multiple){rounded, n,
+                        vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x))};
+}
+
+// 2^doublings exp(x). `x` is NaN, or between -104 and 90.
+INLINE vec exp_in_range(vec x, const int doublings) {
+  const ln2_multiple p = less_ln2(x);
+  const vec r = p.rest;
   // Even and odd powers apart, which halves the chain of dependent steps.
   const vec square = r * r, odd = POLYNOMIAL(square, 0.999999707f, 0.166676368f, 0.008290296f);
   const vec near = vec_fma(r, odd, POLYNOMIAL(square, 1, 0.499991491f, 0.041897987f));
 #if defined(ACC_AVX512)
-  return _mm512_scalef_ps(near, n);
-#else  // in two factors, since 2^n itself may not be a normal number
-  const vec_bits twice_biased = (vec_bits)rounded - (vec_bits)vec_splat(ROUNDER - 254);
+  return _mm512_scalef_ps(near, doublings ? p.count + (float)doublings : p.count);
+#else  // in two factors, since the power of 2 may not be a normal number
+  const vec_bits twice_biased =
+      (vec_bits)p.rounded - (vec_bits)vec_splat(ROUNDER - 254 - doublings);
   const vec_bits half = twice_biased >> 1;
   return near * (vec)(half << 23) * (vec)((twice_biased - half) << 23);
 #endif
 }
 
-INLINE vec vec_exp(vec x) { return exp_in_range(vec_clamp(x, vec_splat(-104), vec_splat(89))); }
+INLINE vec vec_exp(vec x) { return exp_in_range(vec_clamp(x, vec_splat(-104), vec_splat(89)), 0); }
 
 // For x <= 0, with 0 in place of results so small that arithmetic on them would be slow.
 INLINE vec vec_exp_or_zero(vec x) {
   const vec least = vec_splat(-80);
-  return vec_where(vec_lt(x, least), (vec){0}, exp_in_range(vec_at_least(x, least)));
+  return vec_where(vec_lt(x, least), (vec){0}, exp_in_range(vec_at_least(x, least), 0));
 }
 
 INLINE vec vec_sigmoid(vec x) { return 1.0f / (1.0f + vec_exp(-x)); }
@@ -81,20 +93,38 @@ INLINE vec vec_tanh(vec x) {
       POLYNOMIAL(square, 1, 4.671432979e-1f, 2.587693047e-2f, 3.285612399e-4f, 7.776428136e-7f));
 }
 
-// log(x) = n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n m and m is within sqrt(2) of 1.
-INLINE vec vec_log(vec x) {
+// A positive number, as 2^exponent times a mantissa that is within sqrt(2) of 1.
+typedef struct {
+  vec exponent, mantissa;
+} binary_form;
+
+INLINE binary_form binary_form_of(vec x) {
   const vec_mask is_tiny = vec_lt(x, vec_splat(0x1p-126f));
   const vec_bits bits = (vec_bits)vec_where(is_tiny, x * 0x1p23f, x);
   const vec_int exponent = (vec_int)(bits - (vec_bits)vec_splat(0.70710678f)) >> 23;
-  const vec m = (vec)(bits - ((vec_bits)exponent << 23)), s = (m - 1.0f) / (m + 1.0f);
-  const vec n =
-      __builtin_convertvector(exponent, vec) - vec_where(is_tiny, vec_splat(23), (vec){0});
-  const vec near = s * POLYNOMIAL(s * s, 2, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
-  const vec log = vec_fma(n, vec_splat(LN2_HIGH), vec_fma(n, vec_splat(LN2_LOW), near));
+  return (binary_form){
+      __builtin_convertvector(exponent, vec) - vec_where(is_tiny, vec_splat(23), (vec){0}),
+      (vec)(bits - ((vec_bits)exponent << 23))};
+}
+
+// log(m) = 2 atanh((m - 1) / (m + 1))
+INLINE vec log_near_one(vec m) {
+  const vec s = (m - 1.0f) / (m + 1.0f);
+  return s * POLYNOMIAL(s * s, 2, 2.0f / 3, 2.0f / 5, 2.0f / 7, 2.0f / 9);
+}
+
+// `log` where x is positive and finite, and elsewhere what any logarithm of x is.
+INLINE vec log_or_special(vec x, vec log) {
   const vec special =
       vec_where(vec_eq(x, (vec){0}), vec_splat(-INF), vec_splat(__builtin_nanf("")));
   const vec finite = vec_where(vec_lt((vec){0}, x), log, special);
   return vec_where(vec_eq(x, vec_splat(INF)), x, finite);
+}
+
+INLINE vec vec_log(vec x) {
+  const binary_form p = binary_form_of(x);
+  const vec small = vec_fma(p.exponent, vec_splat(LN2_LOW), log_near_one(p.mantissa));
+  return log_or_special(x, vec_fma(p.exponent, vec_splat(LN2_HIGH), small));
 }
 
 // The rounding of 1 + x is undone by the ratio of x to what was really added.
