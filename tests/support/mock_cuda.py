@@ -193,6 +193,11 @@ class Gpu:
     def is_current_stream_capturing(self):
         return self.current_stream().capture is not None
 
+    def synchronize(self):
+        self.require(self.capturing is None, "a wait for the device during a capture")
+        for write, reads in list(self._accesses.values()):
+            self.wait_for(Counter(write) | Counter(reads))
+
     @contextlib.contextmanager
     def stream(self, stream):
         previous, self.thread.stream = self.thread.stream, stream

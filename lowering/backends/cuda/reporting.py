@@ -7,6 +7,7 @@ pass for results, and writes the fault's number in the host's memory. The thread
 from __future__ import annotations
 
 import atexit
+import contextlib
 import functools
 import itertools
 import threading
@@ -51,6 +52,9 @@ class _Mailbox:
         return _faults[number - 1]
 
     def warn_of_unread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # a device that has failed says so itself
+            if machine.gpu:
+                machine.gpu.synchronize()
         for fault in filter(None, map(self.take, range(_WORDS))):
             warnings.warn(str(_late(fault)), stacklevel=1)
 

@@ -248,6 +248,7 @@ def test_generate(way):
     eager = generation.model_of("llama").to(DEVICE)
     model = optimize(copy.deepcopy(eager), backend="cuda")
     prompt, options = torch.tensor([[5, 9, 7]], device=DEVICE), generation.WAYS[way]
+    options = options | {"disable_compile": True}
     tokens = [
         m.generate(prompt, min_new_tokens=4, max_new_tokens=4, **options) for m in (model, eager)
     ]

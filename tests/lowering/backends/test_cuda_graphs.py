@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from acc.errors import RunError
 from lowering import lower, optimize, profile, stats
-from lowering.backends.cuda import machine, replay
+from lowering.backends.cuda import machine, replay, reporting
 from tests.support import mock_cuda
 
 pytestmark = pytest.mark.skipif(not machine.IS_INTERPRETED, reason="the real one has its own tests")
@@ -163,6 +163,13 @@ def test_a_bad_index_spoils_its_outputs_and_fails_the_next_call_with_no_wait(gpu
             fast(tokens())
         call(model, fast, 2)
     assert gpu.counts["replays"] and gpu.counts["waits"] == waits
+
+
+def test_an_error_that_no_call_raised_is_a_warning_at_exit(gpu):
+    fast = lowered(small_model(), verify=False)
+    in_threads(gpu, lambda _: fast(torch.tensor([9, 0])), count=1)
+    with pytest.warns(UserWarning, match="out of range"):
+        reporting.mailbox().warn_of_unread()
 
 
 def test_a_late_error_is_its_own_threads_and_optimize_does_not_hide_it(gpu):
