@@ -24,10 +24,10 @@ from lowering.artifact.recipe import Recipe
 from lowering.build.pipeline import Built
 from lowering.build.report import Report
 from lowering.kit import door
+from lowering.kit.forking import threads_that_exist
 from lowering.kit.rounded import Rounded
 from lowering.runtime import refit
 from lowering.runtime.following import Follower
-from lowering.runtime.forking import threads_that_exist
 from lowering.runtime.gradients import inference_only
 from lowering.runtime.keywords import NeutralKeywords
 from lowering.runtime.notices import warn
