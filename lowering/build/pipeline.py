@@ -146,6 +146,7 @@ def choose_backend(settings: Settings, devices: set[str], *, is_cached: bool = F
         )
     if settings.precision not in (None, "fp32", *chosen.precisions):
         offered = ", ".join(map(repr, (None, *chosen.precisions)))
+        offered += "" if chosen.precisions else ', or use backend="cpu"'
         raise arguments.usage_error(
             f"the {chosen.name} backend has no precision {settings.precision!r}",
             f"choose from {offered}",

@@ -89,8 +89,12 @@ def _coverage(report: Report) -> dict[str, Any]:
     }
 
 
-def build(output: str, library_name: str | None, target: str | None, **job: Any) -> Outcome:
+def build(
+    output: str, library_name: str | None, target: str | None, full_weights: bool, **job: Any
+) -> Outcome:
     is_onnx, is_library = output.endswith(".onnx"), output.endswith(("/", os.sep))
+    if full_weights and (is_onnx or is_library):
+        raise UsageError("only a saved model has --full-weights", hint="leave it out")
     if is_library:
         library.checked_request(output, library_name, target)
     elif library_name is not None or target is not None:
@@ -105,7 +109,7 @@ def build(output: str, library_name: str | None, target: str | None, **job: Any)
     if is_onnx or is_library:
         lowered.export(output, name=library_name, target=target)
     else:
-        lowered.save(output)
+        lowered.save(output, full_weights=full_weights)
     written = files.as_path(output)
     size = sum(x.stat().st_size for x in (written, *written.rglob("*")) if x.is_file())
     data = _coverage(lowered.report) | {"output": output, "bytes": size}

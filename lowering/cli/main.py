@@ -124,6 +124,7 @@ def shapes(**options: Any) -> None:
 )
 @click.option("--name", "library_name", metavar="NAME", help="Of a C library, and its prefix.")
 @click.option("--target", metavar="NAME", help="A C library's instruction set, such as avx2.")
+@click.option("--full-weights", is_flag=True, help="Save a narrow model's weights unrounded.")
 @_prints
 def build(**options: Any) -> None:
     """Lower a model, check it against eager, and save it."""

@@ -299,6 +299,8 @@ def test_the_command_line_takes_both(tmp_path, monkeypatch):
     built = CliRunner().invoke(main, [*words, "--calibration", "calls"])
     assert "on average over 3 calls" in built.output
     assert formats(load("model.acc")) == ["int8"]
+    CliRunner().invoke(main, [*words, "--full-weights"])
+    load("model.acc").save("again.acc", full_weights=True)
     refused = CliRunner().invoke(main, [*words, "--calibration", "16x64"])
     assert refused.exit_code == 2
     assert "neither a file of tensors nor a folder" in refused.output
