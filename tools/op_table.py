@@ -1,10 +1,13 @@
 """Write docs/ops.md: `python -m tools.op_table`."""
 
 from pathlib import Path
+from typing import Any
 
 from acc import acc_ops
 from acc.ir.registry import OPS, REQUIRED
+from lowering import Backend
 from lowering.kit.discovery import find_backend
+from passes.optimize.quantized import QUANTIZED_OPS
 
 PATH = Path(__file__).parents[1] / "docs" / "ops.md"
 BACKENDS = ("cpu", "cuda", "onnx")
@@ -18,6 +21,11 @@ Ops on sizes and Python values, guards and write-backs are the runtime's, and re
 """
 
 
+def _takes(backend: Backend, op: Any) -> bool:
+    is_unpacked = op in QUANTIZED_OPS and acc_ops.whole_linear in backend.converters
+    return is_unpacked or op in backend.converters or op in backend.decompositions
+
+
 def text() -> str:
     backends = list(map(find_backend, BACKENDS))
     header = f"| Op | Keywords | {' | '.join(BACKENDS)} |"
@@ -28,7 +36,7 @@ def text() -> str:
             key if default is REQUIRED else f"{key}={default!r}"
             for key, default in OPS[op].parameters.items()
         )
-        ticks = ["✓" * (op in each.converters or op in each.decompositions) for each in backends]
+        ticks = ["✓" * _takes(each, op) for each in backends]
         lines.append(f"| `{name}` | `{keywords}` | {' | '.join(ticks)} |")
     return "\n".join([*lines, ""])
 

@@ -22,6 +22,7 @@ from acc.acc_ops.scalars import *
 from acc.acc_ops.selection import *
 from acc.acc_ops.spectral import *
 from acc.acc_ops.views import *
+from acc.acc_ops.whole import *
 from acc.ir.registry import OPS as _OPS
 
 __all__ = sorted(op.name for op in _OPS.values())

@@ -6,16 +6,19 @@ torch's deprecated quantization until a quantized op runs.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.passes.shape_prop import TensorMetadata
+from torch.utils.weak import WeakIdKeyDictionary
 
 from acc.acc_ops._arguments import Ints
 from acc.acc_utils import build_raw_tensor_meta
 from acc.ir.registry import acc_op, maps, maps_module, named, tracing
+from acc.torch_private import version_of
 
 _Op = Callable[..., Tensor]
 
@@ -85,13 +88,13 @@ def rescale_quantize_per_channel(*, input: Tensor, acc_out_ty: TensorMetadata) -
     return quantize_per_channel(input=input.dequantize(), acc_out_ty=acc_out_ty)
 
 
-def _map_with_relu(name: str, mapper: Callable[..., Any]) -> None:
+def _map_with_relu(name: str, mapper: Callable[..., Any], suffix: str = "") -> None:
     def then_relu(*args: Any, **kwargs: Any) -> Any:
         result = mapper(*args, **kwargs)
         return result if result is NotImplemented else result.relu()
 
-    maps(f"quantized.{name}")(mapper)
-    maps(f"quantized.{name}_relu")(then_relu)
+    maps(f"quantized.{name}{suffix}")(mapper)
+    maps(f"quantized.{name}_relu{suffix}")(then_relu)
 
 
 def _arithmetic(name: str) -> _Op:
@@ -137,6 +140,32 @@ def quantized_linear(
 def _linear(input: Tensor, packed: Any, scale: float, zero_point: int) -> Tensor:
     tensors = _unpacked(lambda: torch.ops.quantized.linear_unpack(packed))
     return quantized_linear(input=input, **tensors, acc_out_ty=_out_type(scale, zero_point))
+
+
+_packed_weights: Any = WeakIdKeyDictionary()  # packing one takes longer than a call does
+
+
+@acc_op()
+def quantized_dynamic_linear(
+    *, input: Tensor, weight: Tensor, bias: Tensor | None, reduce_range: bool
+) -> Tensor:
+    """A layer of `quantize_dynamic`, which finds one scale for its whole input on each call."""
+    tensors = [tensor for tensor in (weight, bias) if tensor is not None]
+    stamp = [object() if x.is_inference() else (id(x), version_of(x)) for x in tensors]
+    stamped, packed, _ = _packed_weights.get(weight, (None, None, None))
+    if stamped != stamp:
+        packed = torch.ops.quantized.linear_prepack(weight, bias)
+        _packed_weights[weight] = stamp, packed, bias
+    return torch.ops.quantized.linear_dynamic(input, packed, reduce_range)
+
+
+def _dynamic_linear(input: Tensor, packed: Any, reduce_range: bool = False) -> Tensor:
+    tensors = _unpacked(lambda: torch.ops.quantized.linear_unpack(packed))
+    return quantized_dynamic_linear(input=input, **tensors, reduce_range=reduce_range)
+
+
+def _half_linear(input: Tensor, packed: Any) -> Tensor:
+    return F.linear(input, **_unpacked(lambda: torch.ops.quantized.linear_unpack_fp16(packed)))
 
 
 @acc_op()
@@ -201,7 +230,36 @@ def _batch_norm2d(
     )
 
 
+@acc_op()
+def quantized_cat(*, tensors: Sequence[Tensor], dim: int, acc_out_ty: TensorMetadata) -> Tensor:
+    return torch.ops.quantized.cat(list(tensors), dim, *_scale_and_zero(acc_out_ty))
+
+
+def _cat(qx: list[Tensor], dim: int, scale: Any, zero_point: Any) -> Any:
+    if scale is None or zero_point is None:
+        return NotImplemented
+    return quantized_cat(tensors=qx, dim=dim, acc_out_ty=_out_type(scale, zero_point))
+
+
+@acc_op()
+def quantized_hardswish(*, input: Tensor, acc_out_ty: TensorMetadata) -> Tensor:
+    return torch.ops.quantized.hardswish(input, *_scale_and_zero(acc_out_ty))
+
+
+@maps("quantized.hardswish")
+def _hardswish(input: Tensor, output_scale: Any, output_zero_point: Any) -> Tensor:
+    return quantized_hardswish(input=input, acc_out_ty=_out_type(output_scale, output_zero_point))
+
+
+@maps("quantized.relu6")
+def _relu6(qx: Tensor, inplace: bool = False) -> Any:
+    return NotImplemented if inplace else F.hardtanh(qx, 0.0, 6.0)
+
+
+_map_with_relu("cat", _cat)
 _map_with_relu("linear", _linear)
+_map_with_relu("linear", _dynamic_linear, "_dynamic")
+_map_with_relu("linear", _half_linear, "_dynamic_fp16")
 _map_with_relu("conv2d", _conv2d)
 _map_with_relu("batch_norm2d", _batch_norm2d)
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.passes.shape_prop import TensorMetadata
 
+from acc.acc_utils import build_raw_tensor_meta
 from acc.capture.state.snapshot import MISSING
 from acc.errors import ArchiveError
 from acc.ir import structure
@@ -136,6 +137,8 @@ class Writer:
             return {"bytes": value.hex()}
         if cls is fx.Node:
             return {"node": value.name}
+        if cls is TensorMetadata and value.shape is None:  # a quantized op's `acc_out_ty`
+            return {"quantization": each((value.dtype, value.qparams))}
         if cls is TensorMetadata:
             return {"type": self._type(value)}
         if value is ...:
@@ -222,6 +225,9 @@ class Reader:
                 return tuple(each(content))
             case "type":
                 return self._type(**content)
+            case "quantization":
+                dtype, qparams = each(content)
+                return build_raw_tensor_meta(dtype=dtype, qparams=typed(qparams, dict))
             case "dict":
                 return dict(each(content))
             case "size":

@@ -32,6 +32,7 @@ from passes.optimize.calibration import calibrate_layers, tuning_of
 from passes.optimize.cleanup import merge_common_subexpressions
 from passes.optimize.filters import count_filters
 from passes.optimize.narrowing import Choice, narrow_layers
+from passes.optimize.quantized import unpack_quantized
 from passes.shapes.expectation import expect_sizes
 
 progress = logging.getLogger("acc.progress")  # at INFO: the stage that is starting
@@ -92,6 +93,8 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
     if backend.widens_halves:
         manager.insert(widening.widen_bfloat16, after="recognize")
         manager.insert(widening.widen_products, after="fuse_epilogues")
+    if acc_ops.whole_linear in backend.converters:
+        manager.insert(unpack_quantized(settings.leave_to_pytorch), after="fuse_epilogues")
     if acc_ops.nonzero_static in backend.converters and backend.sizes == "symbolic":
         manager.insert(count_filters, before="remove_dead_code")
         manager.insert(merge_common_subexpressions, after="count_filters")

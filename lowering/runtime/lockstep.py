@@ -34,6 +34,7 @@ from lowering.runtime.variant import Variant
 from lowering.runtime.variation import variations
 from passes.core import analysis, derived
 from passes.optimize.narrowing import NARROW_OPS
+from passes.optimize.quantized import WHOLE_OPS
 from passes.optimize.widening import HALVES
 
 # Two runs of one graph round alike, even in 16 bits, unless they have drifted.
@@ -43,12 +44,13 @@ _SHALLOW = 40  # roundings. With more, it is not worth a run to see whether they
 
 def has_narrow_layers(graph: fx.Graph) -> bool:
     is_widened = graph.owning_module in derived.widened_from  # type: ignore[operator]
-    return is_widened or any(node.target in NARROW_OPS for node in graph.nodes)
+    is_unpacked = graph.owning_module in derived.coarsest_step  # type: ignore[operator]
+    return is_widened or is_unpacked or any(node.target in NARROW_OPS for node in graph.nodes)
 
 
 def _rounds(node: fx.Node) -> bool:
     is_cast = analysis.is_call(node, acc_ops.to_dtype) and analysis.dtype_of(node) in HALVES
-    return is_cast or node.target in NARROW_OPS
+    return is_cast or node.target in (*NARROW_OPS, *WHOLE_OPS)
 
 
 def verify_narrow(

@@ -176,6 +176,8 @@ def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype,
     """The usual ones, unless the graph is computed in a lower precision."""
     if precision in (None, "fp32") and _may_use_tf32(graph):
         precision = "tf32"
+    if graph in derived.coarsest_step and precision != "int4":
+        precision = "int8"  # one rounding that falls the other way moves many after it
     half = derived.widened_from.get(graph)
     return tolerances_at(precision, agreement.TOLERANCES[half] if half else 0.0)
 
@@ -217,6 +219,7 @@ def findings(
 ) -> list[Finding]:
     """Of two outcomes. Only shapes and dtypes are compared downstream of a random op."""
     step = agreement.quantization_step(graph.graph) if graph else 0.0
+    step = max(step, derived.coarsest_step.get(graph, 0.0)) if graph else step
     found = agreement.findings(
         expected,
         actual,

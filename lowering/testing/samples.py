@@ -452,9 +452,21 @@ def _quantized() -> _Calls:
         {"input": x(N, 3, finite=True, then=quantize), "acc_out_ty": by_channel},
     )
     result = {"input": image, "acc_out_ty": out_type()}
+    yield "quantized_hardswish", result
+    yield "quantized_cat", {"tensors": [image, image], "dim": 1, "acc_out_ty": out_type()}
     yield "quantized_add quantized_mul", {**result, "other": image}
     yield "quantized_linear", {**result, "weight": w(3, 5, then=quantize_weight), "bias": w(3)}
-    geometry = {"stride": (1, 2), "padding": (1, 0), "dilation": (1, 1), "groups": 1}
+    dynamic = {"input": floats, "weight": w(3, 4, then=quantize_weight), "bias": w(3)}
+    yield "quantized_dynamic_linear", {**dynamic, "reduce_range": True}
+
+    def whole(tensor: Tensor) -> Tensor:
+        return (tensor * 60).round().clamp(-128, 127)
+
+    steps = {"input": x(N, 4, 6, 5, finite=True, then=whole), "zero": 128}
+    window = {"stride": (1, 2), "padding": (1, 0), "dilation": (1, 1)}
+    yield "whole_linear", {**steps, "weight": w(3, 5, then=whole)}
+    yield "whole_conv2d", {**steps, "weight": w(3, 4, 3, 2, then=whole), **window}
+    geometry = {**window, "groups": 1}
     yield (
         "quantized_conv2d",
         {**result, "weight": w(3, 4, 3, 2, then=quantize_weight), "bias": w(3), **geometry},

@@ -199,6 +199,10 @@ def _result_dtype(node: fx.Node, index: int) -> Any:
     tensors = [operand for operand in node.all_input_nodes if metadata.is_tensor(operand)]
     if node.kwargs.get("dtype") is not None:
         return node.kwargs["dtype"]
+    if node.target is acc_ops.quantize_per_tensor:
+        return analysis.argument(node, "acc_out_ty").dtype
+    if node.target is acc_ops.dequantize:
+        return torch.float32
 
     def tiny(operand: fx.Node) -> Any:
         if operand not in tensors:

@@ -49,6 +49,8 @@ info: Fact[NodeInfo] = Fact("info", "passes.shape_prop")
 shape_env: Fact[ShapeEnv] = Fact("shape_env", _SPECIALIZE)
 # Of a module: for each symbol, the first node and dim that had it when that was last looked up.
 holders = Fact[dict[Any, tuple[Any, int | None]]]("holders", "passes.core.builder")
+# Of a module whose quantized ops have become ops on floats: the largest of their scales.
+coarsest_step = Fact[float]("coarsest_step", "passes.optimize.quantized")
 # Of a module: the lines of the checks on tensor values that were dropped.
 removed_checks = Fact[tuple[Source, ...]]("removed_checks", "passes.optimize.cleanup")
 # Of a module: the names of the rules in `declined` that a third party wrote.

@@ -14,8 +14,8 @@ from tests.support.differential.forms import FORMS
 # A trace takes a tuple apart, and the passes make their own ops only for a backend that needs them.
 IN_NO_GRAPH = {
     "cpu": {"tuple_construct"},
-    "onnx": {"tuple_construct", "fused_conv2d", "fused_linear"},
-    "reference": {"tuple_construct", "nms_mask"},
+    "onnx": {"tuple_construct", "fused_conv2d", "fused_linear", "whole_conv2d", "whole_linear"},
+    "reference": {"tuple_construct", "nms_mask", "whole_conv2d", "whole_linear"},
 }
 ONLY_WITH_A_PRECISION = {
     "rounded_weight",

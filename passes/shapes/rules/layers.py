@@ -36,12 +36,17 @@ def _linear(
     return with_residual(env, shape, residual)
 
 
-@rule("quantized_linear")
+@rule("quantized_linear quantized_dynamic_linear")
 def _quantized_linear(env: ShapeEnv, *, weight: Shaped, bias: Any, **others: Any) -> Shaped:
     require_rank(weight, 2)
     if bias is not None:
         require_shape(env, "the bias's and weight's features", bias.shape, weight.shape[:1])
     return _linear(env, weight=weight, bias=bias, **others)
+
+
+@rule("whole_linear")
+def _whole_linear(env: ShapeEnv, *, input: Shaped, weight: Shaped, **_: Any) -> Shaped:
+    return _linear(env, input=input, weight=weight, bias=None)
 
 
 @rule("narrow_linear")

@@ -29,7 +29,7 @@ _MAX_LISTED_PIECES = 4096
 
 @rule(
     "clone contiguous detach to_dtype rand_like randn_like dropout dequantize "
-    "quantize_per_tensor rescale_quantize_per_tensor"
+    "quantize_per_tensor rescale_quantize_per_tensor quantized_hardswish"
 )
 def _unchanged(env: ShapeEnv, *, input: Shaped, **_: Any) -> Shaped:
     return shaped(input.shape)
@@ -270,8 +270,8 @@ def _view_as_complex(env: ShapeEnv, *, input: Shaped) -> Shaped:
     return shaped(input.shape[:-1])
 
 
-@rule("cat")
-def _cat(env: ShapeEnv, *, tensors: Any, dim: int) -> Shaped:
+@rule("cat quantized_cat")
+def _cat(env: ShapeEnv, *, tensors: Any, dim: int, **_: Any) -> Shaped:
     require_at_least(env, 1, "the number of tensors", [len(tensors)])
     if all(tensor.shape == (0,) for tensor in tensors):
         return shaped([0])

@@ -76,6 +76,11 @@ def _convolution(env: ShapeEnv, *, input: Shaped, weight: Shaped, **options: Any
     return with_residual(env, shape, options.get("residual"))
 
 
+@rule("whole_conv2d")
+def _whole_convolution(env: ShapeEnv, **arguments: Any) -> Shaped:
+    return _convolution(env, **arguments, groups=1, bias=None)
+
+
 @rule("conv_transpose1d conv_transpose2d conv_transpose3d")
 def _transposed_convolution(
     env: ShapeEnv, *, input: Shaped, weight: Shaped, output_padding: Any, **options: Any

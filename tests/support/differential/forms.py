@@ -425,6 +425,8 @@ by_channel = "acc_out_ty=quantized_as(torch.qint8, [0.5] * {x[1]}, [0] * {x[1]},
 forms(
     f"ops.rescale_quantize_per_tensor(input={quantized}, {out}).dequantize()",
     f"torch.ops.quantized.add({quantized}, {quantized}, 0.5, 100).dequantize()",
+    f"torch.ops.quantized.cat([{quantized}] * 2, {{d}}, 0.5, 100).dequantize()",
+    f"torch.ops.quantized.hardswish({quantized}, 0.5, 100).dequantize()",
     f"torch.ops.quantized.mul({quantized}, {quantized}, 0.5, 100).dequantize()",
     **QUANTIZED,
 )
@@ -433,6 +435,8 @@ forms(
     f"ops.rescale_quantize_per_channel(input={quantized}, {by_channel}).dequantize()",
     f"ops.quantized_linear(input={quantized}.transpose(1, 3), bias={{w(3)}}, {out}, "
     "weight=torch.quantize_per_tensor({w(3, x[1])}, 0.5, 0, torch.qint8)).dequantize()",
+    "ops.quantized_dynamic_linear(input={x}.transpose(1, 3), bias={w(3)}, reduce_range=True, "
+    "weight=torch.quantize_per_tensor({w(3, x[1])}, 0.5, 0, torch.qint8))",
     f"ops.quantized_conv2d(input={quantized}, bias={{w(3)}}, {out}, stride=(1, 2), padding=(1, 1), "
     "dilation=(1, 1), groups=1, "
     "weight=torch.quantize_per_tensor({w(3, x[1], 2, 3)}, 0.5, 0, torch.qint8)).dequantize()",
