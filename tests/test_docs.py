@@ -20,7 +20,7 @@ BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.M | re.S)
 def run(folder, *arguments):
     env = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable, *arguments], cwd=folder, env=env, capture_output=True, text=True
+        [sys.executable, *arguments], cwd=folder, env=env, input="", capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -70,7 +70,7 @@ def test_the_table_of_ops_is_current():
     ("example", "model"),
     [
         ("sentence_encoder.py", "sentence-transformers/all-MiniLM-L6-v2"),
-        ("generate_text.py", "distilbert/distilgpt2"),
+        ("generate_text.py", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ],
 )
 def test_an_example_with_a_pretrained_model(example, model, tmp_path):
