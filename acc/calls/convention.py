@@ -18,7 +18,7 @@ from acc.calls.patterns import (
     copy_pattern,
     tensor_patterns,
 )
-from acc.calls.results import Output, Template, refill
+from acc.calls.results import Output, Template, fill_parts
 from acc.calls.slots import Slot
 from acc.calls.stand_ins import forward_of
 from acc.errors import GuardError, UsageError
@@ -135,16 +135,8 @@ class Convention:
             mismatch = MismatchError("settings", self.autocast, autocast.settings())
             raise self._guard_error("autocast", mismatch)
         given = (*args, *kwargs.values(), *self._default_values)
-        values: list[Any] = []
-        found = Found()
-        for name, pattern in self.patterns.items():
-            value = given[places[len(values)]]
-            values.append(value)
-            try:
-                pattern.match(value, found)
-            except MismatchError as mismatch:
-                path = structure.describe_path((name, *mismatch.path))
-                raise self._guard_error(f"argument {path}", mismatch) from None
+        values = [given[place] for place in places]
+        found = self._match(values)
         del values[len(self.inputs) :]
         if self.same_tensors is not None:
             self._match_identities(found.tensors)
@@ -154,6 +146,16 @@ class Convention:
                 self._match_state(state, found)
             values += found.tensors[count:]
         return values, found
+
+    def _match(self, values: list[Any]) -> Found:
+        found = Found()
+        for (name, pattern), value in zip(self.patterns.items(), values, strict=True):
+            try:
+                pattern.match(value, found)
+            except MismatchError as mismatch:
+                path = structure.describe_path((name, *mismatch.path))
+                raise self._guard_error(f"argument {path}", mismatch) from None
+        return found
 
     def _bind(self, form: Any, count: int, keywords: list[str]) -> list[int]:
         """Where each pattern's value is, among a call's arguments followed by the defaults.
@@ -212,9 +214,13 @@ class Convention:
     def leave(self, outputs: Sequence[Any], found: Found) -> Any:
         """Write back what the model changed, and build its result."""
         given = found.containers
-        for index, parts in self.updates.items():
-            refill(given[index], parts, outputs, given)
+        if self.updates:
+            self._update(outputs, given)
         for state in self.state:
             value = state.after.fill(outputs, given)
             (state.slot.add if state.accumulates else state.slot.set)(value)
         return self.result.fill(outputs, given)
+
+    def _update(self, outputs: Sequence[Any], given: list[Any]) -> None:
+        for index, parts in self.updates.items():
+            structure.assign(given[index], fill_parts(parts, outputs, given))

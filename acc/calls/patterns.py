@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,7 +57,7 @@ class TensorPattern:
             raise MismatchError("device", self.device, value.device)
         if value.layout is not self.layout:
             raise MismatchError("layout", self.layout, value.layout)
-        if (shape := value.shape) != self.shape and not (self.shape and _fits(self.shape, shape)):
+        if (shape := value.shape) != self.shape:
             self._match_shape(shape)
         if self.strides is not None and value.stride() != self.strides:
             raise MismatchError("strides", self.strides, value.stride())
@@ -74,14 +72,10 @@ class TensorPattern:
     def _match_shape(self, shape: torch.Size) -> None:
         if len(shape) != len(self.sample_shape):
             raise MismatchError("rank", self.rank, f"{len(shape)}, with shape {list(shape)}")
-        if self.shape:
-            traced = ", ".join("any" if n is None else str(n) for n in self.shape)
-            raise MismatchError("shape", f"[{traced}]", list(shape))
-
-
-@functools.lru_cache(256)  # the tensors of a cache have one shape
-def _fits(fixed: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
-    return len(fixed) == len(shape) and all(a in (None, b) for a, b in zip(fixed, shape))  # noqa: B905
+        for fixed, size in zip(self.shape or (), shape, strict=False):
+            if fixed is not None and fixed != size:
+                traced = ", ".join("any" if n is None else str(n) for n in self.shape or ())
+                raise MismatchError("shape", f"[{traced}]", list(shape))
 
 
 @dataclass
@@ -100,24 +94,6 @@ class ContainerPattern:
     ordered: bool = True
 
     def match(self, value: Any, found: Found) -> None:
-        read, names = self._attributes
-        is_usual = read and type(value) is self.cls and type(own := read(value)) is dict
-        parts = own.values() if is_usual and [*own] == names else self._parts_of(value)
-        found.containers.append(value)
-        for (key, pattern), part in zip(self.parts.items(), parts):  # noqa: B905  (it is slower)
-            try:
-                pattern.match(part, found)
-            except MismatchError as mismatch:
-                mismatch.path = (key, *mismatch.path)
-                raise
-
-    @functools.cached_property
-    def _attributes(self) -> tuple[Any, list[str]]:
-        """A quick way into a plain object. A decoder's call has one for each layer."""
-        read = structure.attributes_reader(self.cls)
-        return read, [key.name for key in self.parts] if read else []
-
-    def _parts_of(self, value: Any) -> Iterable[Any]:
         parts = structure.children(value)
         if parts is None or inert.class_of(value) is not self.cls:
             raise MismatchError("type", self.cls.__name__, type(value).__name__)
@@ -126,10 +102,13 @@ class ContainerPattern:
                 raise MismatchError("length", len(self.parts), len(parts))
             traced, now = ([getattr(key, "name", key) for key in p] for p in (self.parts, parts))
             raise MismatchError("keys", traced, now)
-        return map(parts.__getitem__, self.parts)
-
-    def __reduce__(self) -> Any:
-        return ContainerPattern, (self.cls, self.parts, self.ordered)
+        found.containers.append(value)
+        for key, pattern in self.parts.items():
+            try:
+                pattern.match(parts[key], found)
+            except MismatchError as mismatch:
+                mismatch.path = (key, *mismatch.path)
+                raise
 
 
 Pattern = TensorPattern | ValuePattern | ContainerPattern

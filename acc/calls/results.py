@@ -12,8 +12,6 @@ import numpy as np
 
 from acc.ir import structure
 
-_MUTABLE = (np.ndarray, set)
-
 
 class Template(abc.ABC):
     @abc.abstractmethod
@@ -49,7 +47,7 @@ class Literal(Template):
     value: Any
 
     def fill(self, outputs: Sequence[Any], given: Sequence[Any] = ()) -> Any:
-        return copy.copy(self.value) if isinstance(self.value, _MUTABLE) else self.value
+        return copy.copy(self.value) if isinstance(self.value, np.ndarray | set) else self.value
 
     def is_plain(self) -> bool:
         return type(self.value) in structure.SCALARS
@@ -78,16 +76,3 @@ def fill_parts(
     parts: dict[Any, Template], outputs: Sequence[Any], given: Sequence[Any]
 ) -> dict[Any, Any]:
     return {key: part.fill(outputs, given) for key, part in parts.items()}
-
-
-def refill(
-    container: Any, parts: dict[Any, Template], outputs: Sequence[Any], given: Sequence[Any]
-) -> None:
-    """Replace the children of a container that the call was given."""
-    read = structure.attributes_reader(type(container))
-    if read and parts and type(own := read(container)) is dict:
-        filled = {key.name: part.fill(outputs, given) for key, part in parts.items()}
-        own.clear()
-        own.update(filled)
-    else:
-        structure.assign(container, fill_parts(parts, outputs, given))

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from acc import acc_ops
 from acc.errors import AccError, BuildError
 from acc.ir import facts, metadata
 from acc.ir.registry import OPS
@@ -88,10 +89,16 @@ class Stitched:
         return self._copies[node]
 
     def _add_call(self, node: fx.Node) -> None:
+        """There may be hundreds of ops on sizes and containers, which no tracer needs to see."""
         self._copies[node] = call = self._graph.node_copy(node, self._copy_of)
-        is_bookkeeping = node in derived.argument or node not in facts.tensor_meta
-        if is_bookkeeping and callable(node.target) and node.target in OPS:
-            call.target = OPS[node.target].run  # hundreds of these, and no tracer needs to see them
+        if node.target is acc_ops.size:
+            call.target, call.args, call.kwargs = getattr, (call.kwargs["input"], "shape"), {}
+        elif node.target is acc_ops.getitem and analysis.is_element(node):
+            operands = call.kwargs["input"], call.kwargs["idx"]
+            call.target, call.args, call.kwargs = operator.getitem, operands, {}
+        elif callable(node.target) and node.target in OPS:
+            if node in derived.argument or node not in facts.tensor_meta:
+                call.target = OPS[node.target].run
 
     def _add_attribute(self, node: fx.Node) -> None:
         held = self._refer_to(node)

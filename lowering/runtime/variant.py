@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +13,9 @@ from torch import Tensor, fx, nn
 
 from acc import acc_ops
 from acc.calls import autocast
+from acc.calls.convention import Convention
 from acc.calls.patterns import Found
+from acc.calls.unrolled import UnrolledConvention
 from acc.errors import GuardError
 from acc.ir import facts, metadata
 from acc.ir.registry import Trait
@@ -68,15 +71,23 @@ class Code:
         self.compared = self.read & recurrent
         weakref.finalize(built, _release, built.optimized).atexit = False
 
+    @functools.cached_property
+    def unrolled(self) -> Convention:
+        return UnrolledConvention.of(self.convention)
+
 
 class Variant:
     """It packs its weights again when they change, and may be called from many threads."""
 
     def __init__(self, recipe: Recipe, code: Code, store: WeightStore) -> None:
         self.recipe, self.code, self._store = recipe, code, store
-        self.convention = code.convention
         self.loads = 0
         self._loaded: _Loaded | None = None
+
+    @functools.cached_property
+    def convention(self) -> Convention:
+        """From its first use on, that of `code` must not change."""
+        return self.code.unrolled
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, found = self.convention.enter(args, kwargs)

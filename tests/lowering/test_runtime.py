@@ -242,3 +242,38 @@ def test_a_layer_stays_native_after_a_selection_that_comes_out_empty():
     with torch.profiler.profile() as profile:
         fast(x)
     assert "aten::addmm" not in {event.name for event in profile.events()}
+
+
+class Layer:
+    def __init__(self, length=3):
+        self.keys, self.name, self.sizes = torch.ones(2, length), "a", [1, 2]
+
+
+SPOILERS = {
+    "a further attribute": lambda layer: setattr(layer, "more", 1),
+    "one attribute less": lambda layer: delattr(layer, "name"),
+    "another class": lambda layer: setattr(layer, "__class__", type("Other", (Layer,), {})),
+    "another string": lambda layer: setattr(layer, "name", "b"),
+    "an equal bool": lambda layer: setattr(layer, "sizes", [True, 2]),
+    "a tuple": lambda layer: setattr(layer, "sizes", (1, 2)),
+    "a longer list": lambda layer: layer.sizes.append(3),
+    "another dtype": lambda layer: setattr(layer, "keys", layer.keys.double()),
+    "another size": lambda layer: setattr(layer, "keys", torch.ones(2, 4)),
+    "another layout": lambda layer: setattr(layer, "keys", layer.keys.to_sparse()),
+    "another device": lambda layer: setattr(layer, "keys", layer.keys.to("meta")),
+}
+
+
+@pytest.mark.parametrize("spoiler", SPOILERS)
+def test_each_of_many_like_objects_is_guarded_and_updated(spoiler):
+    def step(layers):
+        for layer in layers:
+            layer.keys, layer.seen = layer.keys * 2, True
+
+    fast, layers = lower(step, [[Layer(), Layer()]], backend="reference"), [Layer(), Layer()]
+    layers[0].name = vars(layers[0]).pop("name")  # the order of attributes does not matter
+    fast(layers)
+    assert all(layer.seen and layer.keys.eq(2).all() for layer in layers)
+    SPOILERS[spoiler](last := Layer())
+    with pytest.raises(GuardError, match=r"layers\[1\]"):
+        fast([Layer(), last])

@@ -68,7 +68,7 @@ class Learned:
     ) -> None:
         self.variant, self.binding, self.form, self.numbers = variant, binding, form, numbers
         self.calls = 0
-        numbers.loosen(variant.convention)
+        numbers.loosen(variant.code.convention)
         graph = variant.code.built.optimized
         _require_repeatable(graph)
         self.value_guards = _value_guards(graph, len(numbers.paths))
