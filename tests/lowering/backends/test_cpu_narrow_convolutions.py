@@ -53,8 +53,8 @@ def winograd():
     added = {"residual": image(1, 80, 5, 7), "activation": RELU}
     yield narrow("int8", image(1, 16, 5, 7), 80, 16, 3, 3, **PADDED, tile=4, **added)
     yield narrow("bf16", image(2, 16, 7, 11), 16, 16, 3, 3, tile=2, activation=GELU)
-    options = PADDED | extreme_weight(16, 48, 3, 3)
-    yield narrow("int8", extreme_images(48), 16, 48, 3, 3, tile=2, **options)
+    options = PADDED | extreme_weight(16, 80, 3, 3)
+    yield narrow("int8", extreme_images(80), 16, 80, 3, 3, tile=2, **options)
 
 
 def whole(zero, x_shape, w_shape, **window):

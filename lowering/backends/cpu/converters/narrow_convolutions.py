@@ -31,7 +31,8 @@ _MOST_DEPTH = 2**16  # of a sum of integers: so many times 255 * 128 fits 32 bit
 _WHOLE_WORD = 4  # the speedup of an instruction that adds four products of bytes in 32 bits
 _WORTHWHILE = 1.1  # the least estimated gain, since an estimate may be off by that
 _LINE = 16  # words
-_ROUNDING, _SCALING = 8, 2  # as costs.Arithmetic has them
+# As costs.Arithmetic has them, measured on Zen 3. A bare tile only scales its sums.
+_ROUNDING, _SCALING, _BARE_SCALING = 8, 7, 2
 
 
 def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     stride = math.prod(layer.kwargs["stride"])
     shape = costs.Convolution(1, height, width, channels, out_channels, _in_2d(kernel), stride)
     direct = costs.Arithmetic(speedup, _CODES[name].itemsize, _step(name), _ROUNDING, _SCALING)
-    winograd = costs.Arithmetic(speedups["int16"], 2, 1, _ROUNDING, _SCALING)
+    winograd = costs.Arithmetic(speedups["int16"], 2, 1, _ROUNDING, _BARE_SCALING)
     has_tiles = _fits_winograd(layer)
     narrow = shape.costs(direct, winograd if has_tiles else None)
     wide = shape.costs(costs.FP32, costs.FP32 if has_tiles else None)
@@ -113,7 +114,7 @@ def _packed(codes: Tensor, scale: Tensor, format: str, run: int, panel: int) -> 
     depth = _words(F.pad(runs, (0, -runs.shape[2] % _step(format))), runs.dtype)
     header = [_words(scale)] if format != "bf16" else []
     if format == "int8":
-        header.append(runs.sum((1, 2), dtype=torch.int32)[:, None])
+        header.append(-runs.sum((1, 2), dtype=torch.int32)[:, None])
     return _panels(torch.cat([*header, depth], 1), panel)
 
 

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #define LINE_BYTES 64
+#define LINE 16  // floats in a cache line
 #define USUAL_CORE_CACHE (1 << 20)
 
 // The bytes in the largest cache that a core has to itself.

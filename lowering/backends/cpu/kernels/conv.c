@@ -122,7 +122,7 @@ static piece piece_of(const acc_layer_job *l, acc_range columns, int64_t rows, i
 }
 
 static void multiply_piece(const acc_layer_job *l, runs r, const float **table, acc_range block,
-                           piece p) {
+                           piece p, acc_ahead ahead) {
   const int64_t pixel = block.begin + p.rows.begin, column = p.group * l->out_channels + p.first;
   const int64_t columns = acc_min(l->panel, l->out_channels - p.first);
   const int64_t packed_before = p.group * acc_round_up(l->out_channels, l->panel) + p.first;
@@ -145,10 +145,26 @@ static void multiply_piece(const acc_layer_job *l, runs r, const float **table, 
       .clamps = l->low > -__builtin_inff() || l->high < __builtin_inff(),
       .low = l->low,
       .high = l->high,
-      .is_cold = 1,
+      .is_cold = !ahead.bytes,
+      .ahead = ahead,
   });
   acc_finish(&l->epilogue, (acc_range){pixel, block.begin + p.rows.end},
              (acc_range){column, column + columns});
+}
+
+// For a thread that has all the panels of blocks that follow each other. After its first, weights
+// that are few need no prefetching, and the next block's input takes their place.
+static acc_ahead ahead_of(const acc_layer_job *l, acc_range block, int64_t panel, int64_t panels,
+                          int has_weights) {
+  const int is_last = panel + 1 == panels;
+  acc_ahead ahead =
+      acc_results_at(l, is_last ? block.end : block.begin, is_last ? 0 : (panel + 1) * l->panel);
+  if (has_weights && acc_reads_in_order(l)) {
+    ahead.bytes = acc_length(block) * l->channels * sizeof(float) / panels;
+    ahead.memory = (const char *)((const float *)l->input.data + block.end * l->channels) +
+                   panel * ahead.bytes;
+  }
+  return ahead;
 }
 
 static void run(const acc_team *team, const void *job, float *scratch) {
@@ -167,6 +183,9 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   // A thread's columns hold the narrow last panels of groups in proportion, and a part of two more.
   const int64_t pieces = acc_min(panels, acc_ceildiv(panels, parts) + 3);
   const float work = (float)pixels.end * width * r.taps * r.depth;
+  const int64_t bytes = own_pixels * (l->channels + l->out_channels) * sizeof(float);
+  const int streams = parts == 1 && l->groups == 1 && !acc_stays_in_cache(bytes);
+  const int has_few_weights = acc_stays_in_cache(2 * width * r.taps * r.depth * sizeof(float));
   acc_queue queue = acc_queue_of(team, team->count * blocks * pieces, work);
   for (int64_t item, pointed_at = -1; (item = acc_take(&queue)) >= 0;) {
     const int64_t owner = item / pieces / blocks,
@@ -179,7 +198,10 @@ static void run(const acc_team *team, const void *job, float *scratch) {
     if (acc_length(p.rows) <= 0) continue;
     if (number != pointed_at) point_at_input(l, r, zeros, block, table);
     pointed_at = number;
-    multiply_piece(l, r, table, block, p);
+    const int has_weights = has_few_weights && number % blocks;
+    multiply_piece(
+        l, r, table, block, p,
+        streams ? ahead_of(l, block, item % pieces, panels, has_weights) : (acc_ahead){0});
   }
 }
 

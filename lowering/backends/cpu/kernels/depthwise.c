@@ -2,12 +2,12 @@
 //
 // A strip of neighbouring outputs is summed in registers, so each input is loaded once for all the
 // taps of a row. In a group of several channels, the sums change lanes to meet each input.
-#include "kernels.h"
-#include "vec.h"
+#include "ahead.h"
 
 #define STRIP 7  // with seven weights and an input, this fills sixteen registers
 #define MAX_WIDTH 7
-#define MANY_CHANNELS 30  // for each pixel: about where acc_conv begins to split its columns
+#define MANY_CHANNELS 30   // for each pixel: about where acc_conv begins to split its columns
+#define FOREIGN_COST 0.5f  // of a line that another core made, beyond that of its arithmetic
 
 // A strip does so little for each vector of channels that all else is worked out beforehand.
 typedef struct {
@@ -19,7 +19,21 @@ typedef struct {
   float *output;
   int64_t output_step;
   float low, high;
+  const char *next_input, *next_output;  // what the next line adds, or null if that is in cache
 } strip;
+
+// As many bytes as one vector of a strip's pixels.
+INLINE void prefetch_strip(const char **next) {
+  UNROLL for (int at = 0; at < STRIP * sizeof(vec); at += LINE_BYTES)
+      __builtin_prefetch(*next + at, 0, 2);
+  *next += STRIP * sizeof(vec);
+}
+
+INLINE void prefetch_lines(strip *s, const int stride) {
+  if (!s->next_input) return;
+  UNROLL for (int i = 0; i < stride * stride; i++) prefetch_strip(&s->next_input);
+  prefetch_strip(&s->next_output);
+}
 
 // Only the first and the last `width / 2` cells may be padding.
 INLINE void add_row(const strip *s, const int width, const int stride, const float *line,
@@ -88,9 +102,11 @@ INLINE void slide(strip s, const int width, const int stride, acc_range channels
     s.left = x * s.x.stride - s.x.padding, s.output = first + x * s.output_step;
     int64_t c = channels.begin;
     if (s.group == 1) {
-      for (; c + LANES <= channels.end; c += LANES) convolve(&s, width, stride, 1, c, LANES);
+      for (; c + LANES <= channels.end; c += LANES)
+        prefetch_lines(&s, stride), convolve(&s, width, stride, 1, c, LANES);
     }
-    for (; c + LANES <= channels.end; c += LANES) convolve(&s, width, stride, s.group, c, LANES);
+    for (; c + LANES <= channels.end; c += LANES)
+      prefetch_lines(&s, stride), convolve(&s, width, stride, s.group, c, LANES);
     if (c < channels.end) convolve(&s, width, stride, s.group, c, channels.end - c);
   }
 }
@@ -112,14 +128,14 @@ static strip_function *function_for(const acc_axis *x) {
   return (is_usual ? STRIPS[x->kernel][x->stride] : NULL) ?: STRIPS[0][0];
 }
 
-static void convolve_line(const acc_layer_job *l, int64_t line, acc_range channels) {
+static void convolve_line(const acc_layer_job *l, int64_t line, acc_range channels, int streams) {
   const acc_axis *y = &l->y;
   const int64_t top = line % y->out_size * y->stride - y->padding, width = l->x.out_size;
   acc_range taps = {0, y->kernel};
   while (top + taps.begin * y->dilation < 0) taps.begin++;
   while (top + (taps.end - 1) * y->dilation >= y->size) taps.end--;
   const int64_t *strides = l->input.strides;
-  const strip s = {
+  strip s = {
       .x = l->x,
       .group = l->channels,
       .rows = acc_length(taps),
@@ -135,24 +151,51 @@ static void convolve_line(const acc_layer_job *l, int64_t line, acc_range channe
       .low = l->low,
       .high = l->high,
   };
+  if (streams) {
+    s.next_input = (const char *)(s.line + s.rows * s.line_step);
+    s.next_output = (const char *)(s.output + width * s.output_step);
+  }
   function_for (&l->x)(&s, channels);
   acc_finish(&l->epilogue, (acc_range){line * width, (line + 1) * width}, channels);
+}
+
+// Into how many parts to split the channels, in whole cache lines. The rest of the team splits the
+// lines. Where it costs little, that is as the layer before is likely to have been split.
+static int64_t channel_parts(const acc_layer_job *l, int64_t lines, int64_t units, int threads) {
+  const int is_deep = units * LINE > MANY_CHANNELS * lines * l->x.out_size;
+  int64_t best = 1;
+  float least = __builtin_inff();
+  for (int64_t parts = 1; parts <= acc_min(threads, units); parts++) {
+    const int64_t bands = threads / parts;
+    const float foreign = 1 - 1.0f / (is_deep ? bands : parts);
+    const float cost =
+        acc_ceildiv(lines, bands) * acc_ceildiv(units, parts) * (1 + FOREIGN_COST * foreign);
+    if (cost < least) least = cost, best = parts;
+  }
+  return best;
 }
 
 static void run(const acc_team *team, const void *job, float *scratch) {
   const acc_layer_job *l = job;
   const int64_t lines = l->batch * l->y.out_size, channels = l->groups * l->channels;
-  // Few pixels of many channels are split as the layer before is likely to have split them.
-  if (lines < team->count || channels > MANY_CHANNELS * lines * l->x.out_size) {
-    const acc_range mine = acc_share_in(team, channels, LANES);
-    for (int64_t line = 0; line < lines; line++) convolve_line(l, line, mine);
+  const int64_t units = acc_ceildiv(channels, LINE),
+                parts = channel_parts(l, lines, units, team->count);
+  if (parts > 1) {
+    const int64_t bands = team->count / parts, band = team->index / parts;
+    const acc_range its = acc_part((acc_range){0, units}, parts, team->index % parts);
+    const acc_range mine = acc_part((acc_range){0, lines}, bands, band);
+    for (int64_t line = mine.begin; band < bands && line < mine.end; line++) {
+      convolve_line(l, line, (acc_range){its.begin * LINE, acc_min(its.end * LINE, channels)}, 0);
+    }
     return;
   }
   const float work =
       (float)lines * l->x.out_size * channels * l->channels * l->y.kernel * l->x.kernel;
+  const int64_t bytes = l->batch * l->y.size * l->x.size * channels * sizeof(float);
+  const int streams = l->input.strides[3] == channels && !acc_stays_in_cache(bytes / team->count);
   acc_queue queue = acc_queue_of(team, lines, work);
   for (int64_t line; (line = acc_take(&queue)) >= 0;)
-    convolve_line(l, line, (acc_range){0, channels});
+    convolve_line(l, line, (acc_range){0, channels}, streams);
 }
 
 const acc_kernel acc_depthwise = {run};

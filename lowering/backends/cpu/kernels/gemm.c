@@ -44,6 +44,8 @@ INLINE void add_products(const acc_product *p, int64_t row, prefetcher *ahead, c
 INLINE void multiply_tile(const acc_product *p, int64_t row, prefetcher *ahead, const int rows,
                           const int vectors) {
   vec sum[MAX_ROWS][TILE_VECTORS];
+  prefetch_tile(p->ahead.c, row, p->c_stride, rows, vectors);
+  prefetch_tile(p->ahead.addend, row, p->addend_stride, rows, vectors);
   const int64_t last = p->columns - (vectors - 1) * LANES;
   UNROLL for (int v = 0; v < vectors; v++) {
     const int64_t count = v == vectors - 1 ? last : LANES;
@@ -106,6 +108,9 @@ static void multiply_slice(const acc_product *p) {
   } else if (p->is_cold) {
     ahead.next = (const char *)(p->b + p->taps * p->depth * p->b_stride);
     ahead.step = acc_min(acc_ceildiv(p->b_stride * sizeof(float), count), LINE * sizeof(float));
+  } else if (p->ahead.bytes) {
+    ahead.next = p->ahead.memory;
+    ahead.step = acc_min(acc_ceildiv(p->ahead.bytes, count * p->taps * p->depth), LINE_BYTES);
   }
   if (taller) TILES[vectors - 1][height](p, (acc_range){0, taller}, &ahead);
   TILES[vectors - 1][height - 1](p, (acc_range){taller, p->rows}, &ahead);

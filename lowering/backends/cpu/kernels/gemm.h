@@ -1,11 +1,9 @@
 // The matrix product under every other kernel: some rows of A times one panel of B.
 #pragma once
 
-#include "kernels.h"
-#include "vec.h"
+#include "ahead.h"
 
 #define MAX_PANEL (TILE_VECTORS * LANES)
-#define LINE 16  // floats in a cache line
 
 // c = clamp(a b + bias + addend)
 //
@@ -25,6 +23,7 @@ typedef struct {
   int clamps;
   float low, high;
   int is_cold;  // B is weights: they come from main memory, and what follows them is needed next
+  acc_ahead ahead;  // its memory is wanted only if B is not cold
 } acc_product;
 
 void acc_multiply(const acc_product *product);

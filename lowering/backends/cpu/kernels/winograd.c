@@ -4,15 +4,10 @@
 // transforms them together and then splits the weights, so that each is read only once.
 #include "winograd.h"
 
-#include "caches.h"
-
-// Blocks are small while the weights stay in cache. On Zen 5, halving either is within 5%.
-#ifndef MAX_BLOCK_TILES
+// Blocks are small while the weights stay in cache. On Zen 5 and Zen 3, halving either costs
+// up to 5%.
 #define MAX_BLOCK_TILES 66
-#endif
-#ifndef SMALL_BLOCK_TILES
 #define SMALL_BLOCK_TILES 18
-#endif
 #define EVEN_ENOUGH 0.88f  // the share of the team's time that whole panels must fill
 
 static winograd plan_for(const arithmetic *in, const acc_layer_job *s, int threads) {
@@ -83,12 +78,16 @@ INLINE void collect(const int m, const vec *d, vec *out) {
   out[3] = gap_near + 8.0f * gap_far + d[5];
 }
 
+static inline int64_t pixel_at(const winograd *p, corner at) {
+  return (at.image * p->job->y.out_size + at.y) * p->job->x.out_size + at.x;
+}
+
 INLINE void transform_output(const winograd *p, const int m, int64_t tile, acc_range channels,
                              const float *from) {
   const acc_layer_job *s = p->job;
   const corner at = corner_of(p, tile);
   const int64_t width = s->x.out_size, plane = p->out_plane;
-  const int64_t first = (at.image * s->y.out_size + at.y) * width + at.x;
+  const int64_t first = pixel_at(p, at);
   const int64_t rows = acc_min(m, s->y.out_size - at.y), columns = acc_min(m, width - at.x);
   const acc_view output = s->output, residual = s->residual;
   const float *biases = s->bias.data;
@@ -144,10 +143,27 @@ static void prepare(const winograd *p, acc_range tiles, acc_range rows, float *i
   }
 }
 
+// One pixel of each tile.
+static void prefetch_results(const winograd *p, const int64_t *corners, int64_t count, int place,
+                             acc_range channels) {
+  const acc_layer_job *s = p->job;
+  const int64_t offset = place / p->m * s->x.out_size + place % p->m;
+  for (int64_t row = 0; row < count; row++) {
+    for (int64_t c = channels.begin; c < channels.end; c += LINE) {
+      const acc_ahead there = acc_results_at(s, corners[row] + offset, c);
+      prefetch_tile(there.c, 0, 0, 1, 1), prefetch_tile(there.addend, 0, 0, 1, 1);
+    }
+  }
+}
+
 static void multiply(const winograd *p, acc_range tiles, int64_t panel, acc_range points,
                      float *inputs, float *products) {
   const void *rows[MAX_BLOCK_TILES];
-  for (int64_t row = 0; row < acc_length(tiles); row++) rows[row] = row_of(p, inputs, row).points;
+  int64_t corners[MAX_BLOCK_TILES];
+  for (int64_t row = 0; row < acc_length(tiles); row++) {
+    rows[row] = row_of(p, inputs, row).points;
+    corners[row] = pixel_at(p, corner_of(p, tiles.begin + row));
+  }
   const int64_t factors = p->in->is_scaled * acc_round_up(p->job->channels, LINE);
   const char *weights = (const char *)((const float *)p->job->weights.data + factors);
   point_product product = {rows, row_of(p, inputs, 0).scales, acc_length(tiles),
@@ -155,6 +171,9 @@ static void multiply(const winograd *p, acc_range tiles, int64_t panel, acc_rang
   for (product.point = points.begin; product.point < points.end; product.point++) {
     product.weights = weights + (panel * p->points + product.point) * p->point_bytes;
     product.products = products + product.point * p->out_plane;
+    if (product.point < p->m * p->m && p->split != BY_POINTS) {
+      prefetch_results(p, corners, product.count, product.point, channels_of(p, panel));
+    }
     p->in->multiply(p, &product);
   }
 }

@@ -102,6 +102,10 @@ INLINE void transform_input(const winograd *p, const int m, int64_t tile, const 
     columns_inside |= (unsigned)(left + i >= 0 && left + i < s->x.size) << i;
   }
   for (int64_t c = 0; c < channels; c += LANES) {
+    if (c % LINE == 0) {  // the pixels that the next tile adds
+      UNROLL for (int j = m + 2; j < 2 * m + 2; j++)
+          prefetch_tile(image + (first + j * step + c), 0, line, m + 2, 1);
+    }
     vec half[MAX_SIDE][MAX_SIDE], d[MAX_SIDE], out[MAX_SIDE];
     UNROLL for (int i = 0; i < m + 2; i++) {
       const unsigned inside = rows_inside >> i & 1 ? columns_inside : 0;

@@ -64,12 +64,13 @@ INLINE span span_of_each(const code_format format, const float *const *rows, int
     }
     quarters[q] = folded(folded(s[0], s[1]), folded(s[2], s[3]));
   }
-  UNROLL for (int left = LANES / TOGETHER; left > 1; left /= 2) {
-    UNROLL for (int q = 0; q < left / 2; q++) {
-      quarters[q] = folded(quarters[2 * q], quarters[2 * q + 1]);
-    }
-  }
+#if LANES == 16
+  return folded(folded(quarters[0], quarters[1]), folded(quarters[2], quarters[3]));
+#elif LANES == 8
+  return folded(quarters[0], quarters[1]);
+#else
   return quarters[0];
+#endif
 }
 
 typedef struct {
@@ -247,7 +248,7 @@ static scaling scaling_of_image(const acc_team *team, const acc_layer_job *l, co
       all = joined(all, spans[image + thread]);
     }
   }
-  UNROLL for (int left = LANES; left > 1; left /= 2) all = folded(all, all);
+  for (int left = LANES; left > 1; left /= 2) all = folded(all, all);
   return scaling_for(INT8, all);
 }
 

@@ -5,9 +5,7 @@
 #include "conv_grid.h"
 #include "narrow_conv.h"
 
-#ifndef BLOCK_ROWS
-#define BLOCK_ROWS 108
-#endif
+#define BLOCK_ROWS 108  // on Zen 3, from 24 up is within 2%
 
 typedef struct {
   code_format format;
@@ -107,18 +105,21 @@ static void multiply_block(const plan *p, const acc_cell *cell, int64_t line_byt
   };
   // Each panel's arithmetic hides the next panel's weights or a part of the next block's input.
   const int is_cold = cell->is_first || !acc_stays_in_cache(panels * p->panel_bytes);
-  const int is_dense = l->x.stride * l->input.strides[3] == l->channels;
   const int64_t input_bytes =
-      p->is_pointwise && is_dense ? acc_length(cell->next_rows) * l->channels * sizeof(float) : 0;
+      acc_reads_in_order(l) * acc_length(cell->next_rows) * l->channels * sizeof(float);
   const char *input = (const char *)input_at(l, place_of(l, cell->next_rows.begin));
   for (int64_t panel = cell->panels.begin; panel < cell->panels.end; panel++) {
     const char *weights = (const char *)l->weights.data + panel * p->panel_bytes;
     const int64_t column = panel * l->panel;
-    if (is_cold && panel + 1 < cell->panels.end) {
-      product.wanted = weights + p->panel_bytes, product.wanted_bytes = p->panel_bytes;
+    const int is_last = panel + 1 == cell->panels.end;
+    product.ahead = is_last ? acc_results_at(l, cell->rows.end, cell->panels.begin * l->panel)
+                            : acc_results_at(l, pixel, column + l->panel);
+    if (is_cold && !is_last) {
+      product.ahead.memory = weights + p->panel_bytes, product.ahead.bytes = p->panel_bytes;
     } else {
-      product.wanted = input, product.wanted_bytes = is_cold ? input_bytes : input_bytes / panels;
-      input += product.wanted_bytes;
+      product.ahead.memory = input,
+      product.ahead.bytes = is_cold ? input_bytes : input_bytes / panels;
+      input += product.ahead.bytes;
     }
     product.b = weights;
     product.c = acc_row(&l->output, pixel) + column;

@@ -22,9 +22,10 @@ INLINE vec_bits signed_field(vec_bits v, int first, int bits) {
 INLINE vec_bits dot_int16(vec_bits sum, vec_bits x, vec_bits w) {
 #if defined(ACC_VNNI)
   ACCUMULATE(vpdpwssd, sum, x, w);
-#elif defined(X86)
-  sum += (vec_bits)X86(madd_epi16)((integers)x, (integers)w);
-  KEEP_IN_A_REGISTER(sum);
+#elif defined(X86) && !defined(ACC_EMULATED)  // gcc 12 would reorder plain additions, and spill
+  __asm__ volatile("vpaddd %1, %0, %0"
+                   : "+v"(sum)
+                   : "v"(X86(madd_epi16)((integers)x, (integers)w)));
 #else
   for (int at = 0; at < 32; at += 16) sum += signed_field(x, at, 16) * signed_field(w, at, 16);
 #endif

@@ -38,7 +38,8 @@ INLINE void add_step(const char *const *a, int64_t k, const char *b, int64_t b_s
     vec_bits w[TILE_VECTORS][INT8_WORDS], x[INT8_WORDS];
     EACH_VECTOR EACH_WORD {
       w[v][i] = words_at(b + (first + i) * b_stride + v * sizeof(vec));
-      KEEP_IN_A_REGISTER(w[v][i]);
+      // With 16 registers, the last of four is read again for each row, or a sum would be spilled.
+      if (i + v < 2 || TILE_VECTORS > 2) KEEP_IN_A_REGISTER(w[v][i]);
     }
     EACH_ROW {
       EACH_WORD x[i] = word_in_each_lane(a[r] + k + (first + i) * WORD);
@@ -51,101 +52,100 @@ INLINE void add_step(const char *const *a, int64_t k, const char *b, int64_t b_s
   }
 }
 
-INLINE void add_products(const code_product *p, int64_t row, prefetcher *ahead,
-                         const code_format format, const int rows, const int vectors, sums sum) {
-  const char *a[TILE_ROWS], *next = ahead->next;
+// What a product's tiles have in common, where their stores cannot change it.
+typedef struct {
+  prefetcher ahead;
+  int64_t b_stride, runs;
+  int64_t last;  // the columns in the last vector
+  vec bias[TILE_VECTORS];
+} common;
+
+#define LANES_OF(v) (v == vectors - 1 ? s->last : LANES)
+
+INLINE void add_products(const code_product *p, common *s, int64_t row, const code_format format,
+                         const int rows, const int vectors, sums sum) {
+  const char *a[TILE_ROWS], *b = p->b + header_rows(format) * s->b_stride;
   EACH_ROW a[r] = p->a[row + r];
-  const int64_t b_stride = p->panel * WORD, step = ahead->step;
-  const char *b = p->b + header_rows(format) * b_stride;
-  for (int64_t left = p->y_taps * p->x_taps, x = 0, start = p->offset; left; left--) {
-    int64_t k = start + x * p->x_step;
-    if (++x == p->x_taps) x = 0, start += p->y_step;
+  for (int64_t k = p->offset, left = s->runs, x = p->x_taps;;) {
     const int64_t end = k + p->depth;
     do {
-      UNROLL for (int i = 0; i < asks_for(vectors); i++)
-          __builtin_prefetch(next + i * LINE_BYTES, 0, 2);
-      add_step(a, k, b, b_stride, format, rows, vectors, sum);
-      b += STEP / WORD * b_stride, next += step;
-    } while ((k += STEP) != end);
-  }
-  ahead->next = next;
-}
-
-INLINE void prefetch_rows(const float *first, int64_t stride, const int rows, const int vectors) {
-  EACH_ROW {
-    UNROLL for (int at = 0; at < vectors * LANES; at += LINE_BYTES / sizeof(float)) {
-      __builtin_prefetch(first + r * stride + at);
-    }
-  }
-}
-
-INLINE void finish_tile(const code_product *p, int64_t row, const int rows, const int vectors,
-                        sums sum) {
-  const int64_t last = p->columns - (vectors - 1) * LANES;
-#define COUNT (v == vectors - 1 ? last : LANES)
-#define UPDATE(value) sum[r][v] = (vec_bits)(value)
-  if (p->bias) {
-    EACH_VECTOR {
-      const vec bias = vec_load_some(p->bias + v * LANES, COUNT);
-      EACH_ROW UPDATE((vec)sum[r][v] + bias);
-    }
-  }
-  if (p->addend) {
-    const float *addend = p->addend + row * p->addend_stride;
-    EACH_ROW {
-      EACH_VECTOR UPDATE((vec)sum[r][v] + vec_load_some(addend + v * LANES, COUNT));
-      addend += p->addend_stride;
-    }
-  }
-  if (p->low > -__builtin_inff()) {
-    EACH_ROW EACH_VECTOR UPDATE(vec_at_least((vec)sum[r][v], vec_splat(p->low)));
-  }
-  if (p->high < __builtin_inff()) {
-    EACH_ROW EACH_VECTOR UPDATE(vec_at_most((vec)sum[r][v], vec_splat(p->high)));
-  }
-  const int64_t stride = p->c_stride;
-  float *c = p->c + row * stride;
-  EACH_ROW {
-    EACH_VECTOR vec_store_some(c + v * LANES, (vec)sum[r][v], COUNT);
-    c += stride;
-  }
-}
-
-INLINE void multiply_tile(const code_product *p, int64_t row, prefetcher *ahead,
-                          const code_format format, const int rows, const int vectors) {
-  if (!p->is_bare) {
-    prefetch_rows(p->c + row * p->c_stride, p->c_stride, rows, vectors);
-    if (p->addend && p->addend != p->c) {
-      prefetch_rows(p->addend + row * p->addend_stride, p->addend_stride, rows, vectors);
-    }
-  }
-  sums sum;
-  EACH_ROW EACH_VECTOR {
-    const char *totals = p->b + p->panel * WORD + v * sizeof(vec);
-    sum[r][v] = format == INT8 ? words_at(totals) * -(uint32_t)p->zeros[row + r] : (vec_bits){0};
-  }
-  add_products(p, row, ahead, format, rows, vectors, sum);
-  if (format != BF16) {
-    EACH_ROW {
-      const float scale = p->scales[(row + r) * p->scales_step];
-      EACH_VECTOR {
-        UPDATE(ints_to_floats((vec_int)sum[r][v]) * (vec)words_at(p->b + v * sizeof(vec)) * scale);
+      UNROLL for (int i = 0; i < asks_for(vectors); i++) {
+        __builtin_prefetch(s->ahead.next + i * LINE_BYTES, 0, 2);
       }
+      add_step(a, k, b, s->b_stride, format, rows, vectors, sum);
+      b += STEP / WORD * s->b_stride, s->ahead.next += s->ahead.step;
+    } while ((k += STEP) != end);
+    if (__builtin_expect(--left == 0, 1)) return;
+    k += p->x_step - p->depth;
+    if (--x == 0) x = p->x_taps, k += p->y_step - x * p->x_step;
+  }
+}
+
+typedef enum { BARE, CLAMPED, ADDED } finish;
+
+INLINE void finish_tile(const code_product *p, const common *s, int64_t row,
+                        const code_format format, const finish how, const int rows,
+                        const int vectors, sums sum) {
+  const int64_t c_stride = p->c_stride, addend_stride = how == ADDED ? p->addend_stride : 0;
+  const int64_t scales_step = p->scales_step;
+  const float *scale = p->scales + row * scales_step;
+  const float *addend = how == ADDED ? p->addend + row * addend_stride : NULL;
+  const vec low = vec_splat(how == BARE ? 0 : p->low), high = vec_splat(how == BARE ? 0 : p->high);
+  const char *scales = p->b;
+  float *c = p->c + row * c_stride;
+  EACH_ROW {
+    const float row_scale = format == BF16 ? 1 : scale[r * scales_step];
+    EACH_VECTOR {
+      vec y = (vec)sum[r][v];
+      if (format != BF16) {
+        y = ints_to_floats((vec_int)sum[r][v]) * (vec)words_at(scales + v * sizeof(vec)) *
+            row_scale;
+      }
+      if (how == BARE) {
+        vec_store(c + v * LANES, y);
+        continue;
+      }
+      y += s->bias[v];
+      if (how == ADDED) y += vec_load_some(addend + r * addend_stride + v * LANES, LANES_OF(v));
+      vec_store_some(c + v * LANES, vec_clamp(y, low, high), LANES_OF(v));
+    }
+    c += c_stride;
+  }
+}
+
+INLINE void multiply_tiles(const code_product *p, acc_range all, prefetcher *ahead,
+                           const code_format format, const int rows, const int vectors) {
+  common shared, *s = &shared;
+  s->ahead = *ahead, s->b_stride = p->panel * WORD, s->runs = p->y_taps * p->x_taps;
+  s->last = p->columns - (vectors - 1) * LANES;
+  EACH_VECTOR s->bias[v] = p->bias ? vec_load_some(p->bias + v * LANES, LANES_OF(v)) : (vec){0};
+  for (int64_t row = all.begin; row < all.end; row += rows) {
+    prefetch_tile(p->ahead.c, row, p->c_stride, rows, vectors);
+    prefetch_tile(p->ahead.addend, row, p->addend_stride, rows, vectors);
+    sums sum;
+    EACH_ROW EACH_VECTOR {
+      sum[r][v] = (vec_bits){0};
+      if (format != INT8) continue;
+      sum[r][v] = words_at(p->b + s->b_stride + v * sizeof(vec)) * (uint32_t)p->zeros[row + r];
+    }
+    add_products(p, s, row, format, rows, vectors, sum);
+    EACH_ROW EACH_VECTOR KEEP_IN_A_REGISTER(sum[r][v]);  // or gcc keeps a second copy in the loop
+    if (format == INT16 && p->is_bare) {
+      finish_tile(p, s, row, format, BARE, rows, vectors, sum);
+    } else if (format != INT16 && p->addend) {
+      finish_tile(p, s, row, format, ADDED, rows, vectors, sum);
+    } else {
+      finish_tile(p, s, row, format, CLAMPED, rows, vectors, sum);
     }
   }
-  if (!p->is_bare) return finish_tile(p, row, rows, vectors, sum);
-  const int64_t stride = p->c_stride;
-  float *c = p->c + row * stride;
-  EACH_ROW EACH_VECTOR vec_store(c + r * stride + v * LANES, (vec)sum[r][v]);
+  *ahead = s->ahead;
 }
 
 // One function for each shape of tile, so that its sums live in registers.
 #define DEFINE(format, rows, vectors)                                                   \
   static void tiles_##format##_##rows##x##vectors(const code_product *p, acc_range all, \
                                                   prefetcher *ahead) {                  \
-    for (int64_t row = all.begin; row < all.end; row += rows) {                         \
-      multiply_tile(p, row, ahead, format, rows, vectors);                              \
-    }                                                                                   \
+    multiply_tiles(p, all, ahead, format, rows, vectors);                               \
   }
 #define ENTRY(format, rows, vectors) \
   [format][vectors - 1][rows - 1] = tiles_##format##_##rows##x##vectors,
@@ -176,10 +176,10 @@ void acc_multiply_codes(code_format format, const code_product *p) {
   const uint32_t height = (uint32_t)p->rows / count;
   const int64_t taller = (p->rows - height * count) * (height + 1);
   prefetcher ahead = {p->b};
-  if (p->wanted_bytes) {
+  if (p->ahead.bytes) {
     const int64_t steps = count * p->y_taps * p->x_taps * p->depth / STEP;
-    ahead.next = p->wanted;
-    ahead.step = acc_min(acc_ceildiv(p->wanted_bytes, steps), asks_for(vectors) * LINE_BYTES);
+    ahead.next = p->ahead.memory;
+    ahead.step = acc_min(acc_ceildiv(p->ahead.bytes, steps), asks_for(vectors) * LINE_BYTES);
   }
   tiles *const *by_height = TILES[format][vectors - 1];
   if (taller) by_height[height](p, (acc_range){0, taller}, &ahead);

@@ -20,9 +20,9 @@ static void multiply(const winograd *p, const point_product *product) {
   codes.depth = p->job->channels * code_bytes(INT16);
   codes.scales = product->scales + product->point, codes.scales_step = SCALES;
   codes.b = product->weights, codes.panel = p->job->panel;
-  codes.wanted = product->weights + p->point_bytes, codes.wanted_bytes = p->point_bytes;
+  codes.ahead = (acc_ahead){.memory = product->weights + p->point_bytes, p->point_bytes};
   codes.c = product->products, codes.c_stride = p->job->panel, codes.columns = product->columns;
-  codes.is_bare = 1;
+  codes.is_bare = 1, codes.bias = NULL, codes.addend_stride = 0;
   acc_multiply_codes(INT16, &codes);
 }
 

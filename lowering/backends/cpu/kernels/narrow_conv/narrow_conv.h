@@ -3,7 +3,7 @@
 // A kernel rounds its input to codes in scratch memory, and passes rows of those over panels of
 // weights. Results are floats. A panel is, in words of 32 bits:
 //
-//   int8   [column] scales, [column] sums of the codes, then [word of depth][column]
+//   int8   [column] scales, [column] minus the sums of the codes, then [word of depth][column]
 //   int16  [column] scales, then [word of depth][column]
 //   bf16   [word of depth][column]
 //
@@ -14,8 +14,7 @@
 #include <immintrin.h>  // before vec.h, which reads only a part of it
 #endif
 
-#include "../caches.h"
-#include "../kernels.h"
+#include "../ahead.h"
 #include "../storage.h"
 
 #if !defined(__OPTIMIZE__) || \
@@ -88,12 +87,11 @@ typedef struct {
   int64_t scales_step;  // from row to row
   const char *b;
   int64_t panel;
-  const char *wanted;  // memory to prefetch meanwhile
-  int64_t wanted_bytes;
+  acc_ahead ahead;
   float *c;
   int64_t c_stride, columns;
-  int is_bare;                 // c is scratch memory of whole vectors, and there is nothing below
-  const float *bias, *addend;  // either may be null, and the addend may be c
+  int is_bare;                 // in int16: c is whole vectors, and the rest is unused
+  const float *bias, *addend;  // either may be null, and the addend may be c. int16 has none
   int64_t addend_stride;
   float low, high;
 } code_product;
