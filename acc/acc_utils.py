@@ -120,7 +120,9 @@ def draw_graph(traced: fx.GraphModule, fname: str, figname: str = "fx_graph") ->
     try:
         drawing = FxGraphDrawer(traced, figname).get_main_dot_graph()
         is_source = path.suffix == ".dot"
-        content = str(drawing).encode() if is_source else drawing.create(format=path.suffix[1:])
+        content: Any = (
+            str(drawing).encode() if is_source else drawing.create(format=path.suffix[1:])
+        )
         path.write_bytes(content)
     except (OSError, RuntimeError, AssertionError) as error:
         hint = "install pydot and Graphviz; lowering.write_report needs neither"

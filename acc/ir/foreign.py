@@ -22,6 +22,10 @@ def declare_pure(function: Callable[..., Any]) -> None:
         return
 
     def run(**kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it traces through the op, and cannot see memory
+            return op.run(
+                **{k: _dense(v) if isinstance(v, Tensor) else v for k, v in kwargs.items()}
+            )
         dense: Any = {name: _map(value, _dense) for name, value in kwargs.items()}
         result = op.run(**dense)
         parts = result if isinstance(result, tuple | list) else [result]

@@ -25,7 +25,7 @@ class FakeRun:
                 shape_env=self._env, allow_fallback_kernels=False, allow_non_fake_inputs=True
             )
 
-    def size(self, hint: int) -> tuple[Any, torch.SymInt]:
+    def size(self, hint: int) -> tuple[Any, int | torch.SymInt]:
         """A new symbol, and the size that it is. torch takes it to be 2 or more."""
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic

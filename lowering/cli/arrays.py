@@ -23,7 +23,7 @@ def _of_numpy(path: Path) -> Members:
         return {0: lambda: _tensor(loaded)}
     return {
         int(name[4:]) if name.startswith("arr_") and name[4:].isdecimal() else name: (
-            lambda name=name: _tensor(loaded[name])  # type: ignore[misc]
+            lambda name=name: _tensor(loaded[name])
         )
         for name in loaded
     }
@@ -51,7 +51,7 @@ def _of_safetensors(path: Path) -> Members:
 def held(values: Any) -> Members:
     """From a dict or a list."""
     pairs = values.items() if isinstance(values, Mapping) else enumerate(values)
-    return {key: lambda value=value: value for key, value in pairs}  # type: ignore[misc]
+    return {key: lambda value=value: value for key, value in pairs}
 
 
 READERS: dict[str, Callable[[Path], Members]] = {

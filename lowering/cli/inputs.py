@@ -150,7 +150,7 @@ def _chosen(model: Any, name: str, members: arrays.Members) -> Iterator[tuple[st
     takes_any = inspect.Parameter.VAR_KEYWORD in kinds and not hasattr(model, "main_input_name")
     if takes_any and len(named) > 1 and not name:
         named = {key: keyword or key for key, keyword in named.items() if _is_data(members[key])}
-    matched = [
+    matched: list[tuple[Any, str]] = [
         (key if key in parameters else keyword, key) for key, keyword in named.items() if keyword
     ]
     if not (matched or places) and len(data := [k for k in named if _is_data(members[k])]) == 1:
@@ -158,7 +158,8 @@ def _chosen(model: Any, name: str, members: arrays.Members) -> Iterator[tuple[st
     elif name and (matched or len(places) == 1):
         yield name, matched[0][1] if matched else places[0]
     elif not name and (matched or places):
-        yield from (*(("", place) for place in places), *matched)
+        yield from (("", place) for place in places)
+        yield from matched
     else:
         hint = f"name its tensors as the model does: {', '.join(parameters)}"
         has = ", ".join(map(str, members)) or "nothing"

@@ -109,7 +109,9 @@ def as_data(results: Sequence[Result], *, whole: bool = True) -> dict[str, Any]:
 
 def decoded(entry: dict[str, Any]) -> Result:
     stored = expected.decoded(entry.get("expected", {}))
-    return Result(**entry | {"notes": tuple(entry.get("notes", ())), "expected": stored})
+    return dataclasses.replace(
+        Result(**entry), notes=tuple(entry.get("notes", ())), expected=stored
+    )
 
 
 def write_json(path: str, results: Sequence[Result]) -> None:

@@ -185,9 +185,13 @@ class _Check:
         try:
             candidate = self._candidate
             if self._row.optimize:
-                args, kwargs = call
-                options = self._subject.options() | {"sample_kwargs": kwargs, "verify": False}
-                candidate = lowering.lower(self._model, args, **options)
+                candidate = lowering.lower(
+                    self._model,
+                    call[0],
+                    sample_kwargs=call[1],
+                    verify=False,
+                    **self._subject.options(),
+                )
             found = lowering.minimize(
                 self._model, candidate, call[0], kwargs=call[1], script=script, **self._row.bounds
             )

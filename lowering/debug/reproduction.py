@@ -199,7 +199,8 @@ def _copy_sources(backend: Backend, home: Any, root: Path, copy: Path) -> Path:
         *backend.converters,
         *(c.convert for c in backend.converters.values()),
     )
-    pending, seen = [home, *map(inspect.getmodule, parts)], set()
+    pending: list[Any] = [home, *map(inspect.getmodule, parts)]
+    seen = set()
     while pending:
         module = pending.pop()
         if not (getattr(module, "__file__", None) and is_users_module(module)) or module in seen:

@@ -30,7 +30,7 @@ def guessed(op: Callable[..., Any]) -> list[Sample]:
             return [{"eps": 1e-5, "dim": -1}.get(name) or _NUMBERS[types[name]]]
         return _WEIGHTS if any(word in name for word in _WEIGHT_NAMES) else [activation]
 
-    found = []
+    found: list[Sample] = []
     for activation in _ACTIVATIONS:
         tried = itertools.product(*(choices(name, activation) for name in required))
         samples = (Sample(op, dict(zip(required, values, strict=True))) for values in tried)

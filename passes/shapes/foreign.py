@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,11 +27,11 @@ _ROOMY = 8  # a size that is seldom 1 once the op has halved it
 _REACH = 64  # how large a size is tried for one that follows from it to be 1
 _EVERY_CORNER = 4  # with more sizes than this, they are 1 singly and all together
 _RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
-_ARITHMETIC: dict[str, Callable[..., Size]] = {
-    "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: sizes.product(factors),
-    "Max": lambda *values: functools.reduce(sizes.Max, values),
-    "Min": lambda *values: functools.reduce(sizes.Min, values),
+_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": sizes.Max,
+    "Min": sizes.Min,
     "CeilDiv": lambda a, b: sizes.floor_div(a + b - 1, b),
     **dict.fromkeys(("FloorDiv", "CleanDiv"), sizes.floor_div),
     **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a - b * sizes.floor_div(a, b)),
@@ -175,7 +176,7 @@ def _translated(value: Any, symbols: Mapping[Any, Size]) -> Any:
         return _translated(value.base, symbols) ** int(value.exp)
     if (apply := _ARITHMETIC.get(type(value).__name__)) is None:
         raise UnknownError
-    return sizes.simplest(apply(*_translated(value.args, symbols)))
+    return sizes.simplest(functools.reduce(apply, _translated(value.args, symbols)))
 
 
 def _conditions(guard: Any, ours: Mapping[Any, Size], hints: Mapping[Any, int]) -> list[Condition]:

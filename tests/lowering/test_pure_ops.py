@@ -188,6 +188,12 @@ def test_a_rule_fuses_into_it_and_the_report_says_where_it_declined():
     assert "fuse: the width is no multiple of 4\n  at " + __file__ in str(lowered_at(6).report)
 
 
+def test_dynamo_sees_through_it():
+    call = {name: torch.randn(4) for name in ("input", "other", "weight")}
+    compiled = torch.compile(lambda: add_norm(**call), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(), add_norm(**call))
+
+
 def test_it_is_saved_by_name(tmp_path):
     weight, backend = torch.randn(4), backend_for(add_norm)
     model = lambda x: add_norm(input=x, other=x, weight=weight)  # noqa: E731

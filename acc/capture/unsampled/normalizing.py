@@ -154,7 +154,7 @@ class _Expansion:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._stand_in)
         try:
             with graph.inserting_before(node), activated(self):
-                result = self._traced(args, dict(kwargs))  # type: ignore[arg-type]
+                result = self._traced(args, dict(kwargs))
             replacement = result.node
         except (_UnknownError, AttributeError, TypeError, ValueError, RuntimeError):
             for added in reversed(self._added):
