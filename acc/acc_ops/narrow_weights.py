@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from acc.acc_ops.fused import Activation, _epilogue
+from acc.acc_ops.products import _by_groups
 from acc.ir import encodings, rounding
-from acc.ir.registry import acc_op
+from acc.ir.registry import acc_op, op_named
 
 
 def _require_a_matrix(weight: Tensor) -> None:
@@ -45,6 +48,13 @@ def narrow_linear(
     else:
         product = encodings.encoded(format, weight).product(input)
     return _epilogue(product if bias is None else product + bias, residual, activation)
+
+
+@acc_op()
+def narrow_grouped_mm(*, input: Tensor, weight: Tensor, offs: Tensor, format: str) -> Tensor:
+    """As `grouped_mm`, where each group is a `narrow_linear`."""
+    linear = functools.partial(op_named("narrow_linear").run, bias=None, format=format)
+    return _by_groups(input, weight, offs, lambda rows, w: linear(input=rows, weight=w.T))
 
 
 @acc_op()

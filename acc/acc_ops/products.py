@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,9 +72,15 @@ def _scaled_product(rank: int, input: Tensor, a: Tensor, b: Tensor, beta: Any, a
 @acc_op()
 def grouped_mm(*, input: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
     """The rows from `offs[i - 1]` up to `offs[i]` times `weight[i]`. Any later rows are 0."""
+    return _by_groups(input, weight, offs, torch.matmul)
+
+
+def _by_groups(
+    input: Tensor, weight: Tensor, offs: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
     output, ends = input.new_zeros(input.shape[0], weight.shape[2]), offs.tolist()
     for start, end, matrix in zip([0, *ends][:-1], ends, weight, strict=True):
-        output[start:end] = input[start:end] @ matrix
+        output[start:end] = multiply(input[start:end], matrix)
     return output
 
 

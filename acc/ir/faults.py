@@ -13,7 +13,8 @@ from acc.ir.registry import OPS, Trait
 _BY_INDEX = frozenset(
     "index_select index_copy index_add gather scatter scatter_reduce masked_scatter one_hot "
     "embedding narrow_embedding embedding_bag embedding_bag_byte_rowwise_offsets "
-    "embedding_bag_4bit_rowwise_offsets grouped_mm index_accumulate nms_mask".split()
+    "embedding_bag_4bit_rowwise_offsets grouped_mm narrow_grouped_mm index_accumulate "
+    "nms_mask".split()
 )
 _DIVISIONS = ("floor_div", "trunc_div", "remainder", "fmod")
 

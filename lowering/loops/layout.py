@@ -133,7 +133,8 @@ class Layout:
         if isinstance(array, Result):
             is_welcome = array.accepts(moved)
         else:
-            is_welcome = is_private or self.order_of(moved) == self.order_of(self.memory[array])
+            is_free = is_private and array.order is None
+            is_welcome = is_free or self.order_of(moved) == self.order_of(self.memory[array])
         if is_welcome:
             self.settle(array, moved)
 

@@ -336,6 +336,8 @@ def _layers() -> _Calls:
         table = {"weight": w(6, 70), "format": format}
         yield "narrow_embedding", {"input": ints(N, 3, below=6), **table}
     for format in ("fp16", "bf16", "int8", "int4"):
+        experts = {"input": x(N, 7, finite=True), "weight": w(3, 7, 5), "offs": ends}
+        yield "narrow_grouped_mm", {**experts, "format": format}
         yield "narrow_linear", {"input": _ROWS, "weight": w(70, 7), "bias": w(70), "format": format}
         yield "rounded_weight", {"weight": x(70, 7), "format": format}
     yield (

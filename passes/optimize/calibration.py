@@ -65,7 +65,8 @@ def tuning_of(layer: fx.Node, tunings: Tunings) -> Tuning:
 
 def channel_dim(layer: fx.Node) -> int:
     """Of its input and of its result, counted from the end."""
-    return 1 - len(shape_of(argument(layer, "weight")))
+    is_grouped = layer.target is ops.narrow_grouped_mm
+    return -1 if is_grouped else 1 - len(shape_of(argument(layer, "weight")))
 
 
 def narrow_products(graph: fx.Graph) -> list[fx.Node]:

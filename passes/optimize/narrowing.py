@@ -15,13 +15,14 @@ from passes.core.manager import Pass
 from passes.core.rewrite import require, rewrite_pass, rule
 from passes.shapes.inference import shape_of
 
-NARROW_OPS = (ops.narrow_linear, ops.narrow_conv1d, ops.narrow_conv2d, ops.narrow_embedding)
 _NARROWED = {
     **dict.fromkeys((ops.linear, ops.fused_linear), ops.narrow_linear),
     ops.conv1d: ops.narrow_conv1d,
     **dict.fromkeys((ops.conv2d, ops.fused_conv2d), ops.narrow_conv2d),
     ops.embedding: ops.narrow_embedding,
+    ops.grouped_mm: ops.narrow_grouped_mm,
 }
+NARROW_OPS = tuple(dict.fromkeys(_NARROWED.values()))
 Choice = str | dict[str, Any]  # a format, or all the arguments that the narrow op adds
 _LEAST_TABLE = 2**20  # weights. A smaller embedding would save too little to be worth its error
 
@@ -64,5 +65,6 @@ def formats_of(constant: fx.Node) -> set[str]:
     """Those in which calls take it, if they take it as nothing but the weight of narrow ops."""
     users = [user for user in constant.users if not analysis.is_constant(user)]
     roles = {name for user in users for name, value in user.kwargs.items() if value is constant}
-    is_narrow = roles == {"weight"} and all(user.target in NARROW_OPS for user in users)
+    whole = set(NARROW_OPS) - {ops.narrow_grouped_mm}  # which rounds each group by itself
+    is_narrow = roles == {"weight"} and all(user.target in whole for user in users)
     return {str(user.kwargs["format"]) for user in users} if is_narrow else set()

@@ -196,4 +196,5 @@ def own_format(layer: fx.Node) -> str | None:
     weight = argument(layer, "weight")
     if was(torch.bfloat16, weight):
         return "bf16"
-    return "fp16" if len(symbolic(weight).shape) == 2 and was(torch.float16, weight) else None
+    is_linear = len(symbolic(weight).shape) == 2 or layer.target is ops.grouped_mm
+    return "fp16" if is_linear and was(torch.float16, weight) else None

@@ -19,7 +19,7 @@ IN_NO_GRAPH = {
 }
 ONLY_WITH_A_PRECISION = {
     "rounded_weight",
-    *(f"narrow_{op}" for op in ("linear", "conv1d", "conv2d", "embedding")),
+    *(f"narrow_{op}" for op in ("linear", "conv1d", "conv2d", "embedding", "grouped_mm")),
 }
 
 

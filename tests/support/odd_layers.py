@@ -11,6 +11,7 @@ from acc.acc_ops import (
     narrow_conv1d,
     narrow_conv2d,
     narrow_embedding,
+    narrow_grouped_mm,
     narrow_linear,
     nms_mask,
     rfft_pairs,
@@ -41,9 +42,10 @@ def attention(queries, keys, depth, value_depth, *mask, **options):
     )
 
 
-def experts(rows, depth, columns):
+def experts(rows, depth, columns, **format):
     weight, ends = torch.randn(3, depth, columns), torch.tensor([1, 1, rows - 2], dtype=torch.int32)
-    return (lambda x: grouped_mm(input=x, weight=weight, offs=ends)), torch.randn(rows, depth)
+    op = narrow_grouped_mm if format else grouped_mm
+    return (lambda x: op(input=x, weight=weight, offs=ends, **format)), torch.randn(rows, depth)
 
 
 def linear_layers():
@@ -201,6 +203,7 @@ def narrow_layers():
             (2, 128, 167),
         ):
             yield narrow(format, torch.randn(rows, features), out, features)
+        yield experts(29, 70, 37, format=format)
         yield narrow(format, torch.randn(3, 5, 19), 37, 19, bias=None, activation=gelu)
         yield narrow(format, torch.randn(4, 33), 9, 33, residual=torch.randn(4, 9), activation=relu)
         weight = torch.randn(21, 515)

@@ -30,8 +30,9 @@ def build(lowered, folder, command, *, apart=True, kernels=KERNELS, only=None):
     (folder / "loops.c").write_text(builder.sources.loops)
     options = {file: () for file in kernels.glob("*.c") if file.name != "program.c"}
     if builder.folders:  # its cases have no other layers
-        names = ["team.c", "strided.c", *(f"{folder.name}/*.c" for folder in builder.folders)]
-        names += ["winograd.c", "gemm.c"] * ("acc_winograd" in builder.sources.steps)
+        names = ["team.c", "strided.c", "grouped.c", "gemm.c"]
+        names += [f"{folder.name}/*.c" for folder in builder.folders]
+        names += ["winograd.c"] * ("acc_winograd" in builder.sources.steps)
         options = {file: () for name in names for file in kernels.glob(name)}
     if only is not None:
         options = dict.fromkeys([kernels / name for name in only], ())

@@ -93,7 +93,7 @@ def _grid_sample(
     # The grid names the innermost axis first.
     along = [taps(len(sides) - 1 - dim, size) for dim, size in enumerate(sides)]
     is_wide = not sizes.is_static(channels) or channels >= _FEW_CHANNELS
-    order = (0, *range(2, input.rank), 1) if is_wide else tuple(range(input.rank))
+    order = (0, *range(2, input.rank), 1) if is_wide else None
     image = Computed(input.shape, FLOAT, input.__getitem__, order=order)
 
     def blended(index: Index, axis: int = 0, cells: tuple[Expr, ...] = ()) -> Expr:

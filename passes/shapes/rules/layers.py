@@ -82,6 +82,12 @@ def _grouped_mm(env: ShapeEnv, *, input: Shaped, weight: Shaped, offs: Shaped) -
     return shaped((input.shape[0], weight.shape[2]))
 
 
+@rule("narrow_grouped_mm")
+def _narrow_grouped_mm(env: ShapeEnv, *, weight: Shaped, format: str, **others: Any) -> Shaped:
+    require_at_least(env, 1, "a size of the weight", weight.shape)
+    return _grouped_mm(env, weight=weight, **others)
+
+
 @rule("einsum")
 def _einsum(env: ShapeEnv, *, equation: str, operands: Any) -> Shaped:
     terms, arrow, result = equation.replace("...", ".").partition("->")

@@ -6,7 +6,7 @@ import transformers
 from torch.export import Dim
 
 from acc.errors import RunError
-from lowering import assert_agrees, lower, optimize, profile, stats
+from lowering import lower, optimize, profile, stats
 from tests.support.differential.fences import fenced
 
 WEIGHT = torch.randn(4, 70, 12).mT
@@ -60,26 +60,37 @@ def test_a_weight_picked_for_each_row_wraps_and_is_checked():
         fast(x, ids + 1)
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("way", ["grouped_mm", "batched_mm"])
-def test_the_experts_of_a_language_model_are_native(way):
+def mixtral(**options):
     sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-    config = transformers.MixtralConfig(
-        **sizes, num_attention_heads=2, num_key_value_heads=1, use_cache=False
-    )
-    model = transformers.AutoModel.from_config(config, experts_implementation=way).eval()
-    sample, other = torch.randint(50, (2, 2, 9))
-    lowered = lower(model, sample, backend="cpu", fallback=False)
-    assert_agrees(model, lowered, [other])
-    assert sum(each.name == "grouped" for each in profile(lowered, sample, repeat=1).kernels) >= 2
+    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("options", "precision", "kernel"),
+    [
+        ({"experts_implementation": "grouped_mm"}, None, "grouped"),
+        ({"experts_implementation": "batched_mm"}, "int8", "int8_grouped"),
+        ({"dtype": torch.bfloat16}, None, "bf16_grouped"),
+    ],
+)
+def test_the_experts_of_a_language_model_are_native(options, precision, kernel):
+    model, (sample, other) = mixtral(**options), torch.randint(50, (2, 2, 9))
+
+    def logits(ids):
+        return model(ids, use_cache=False).logits
+
+    lowered = lower(logits, sample, backend="cpu", precision=precision, fallback=False)
+    error = (lowered(other) - logits(other)).norm() / logits(other).norm()
+    assert error < (1e-5 if kernel == "grouped" else 0.03)
+    assert sum(each.name == kernel for each in profile(lowered, sample, repeat=1).kernels) == 2
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_generation_is_one_native_call_a_token():
-    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
-    torch.manual_seed(0)
-    model, prompt = transformers.MixtralForCausalLM(config).eval(), torch.randint(50, (1, 11))
+    model, prompt = mixtral(), torch.randint(50, (1, 11))
     options = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
     expected = model.generate(prompt, **options)
     assert torch.equal(optimize(model).generate(prompt, **options), expected)

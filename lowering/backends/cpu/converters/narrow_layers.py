@@ -10,7 +10,7 @@ from torch import fx
 from acc import acc_ops as ops
 from acc.ir import codes
 from lowering import is_weight
-from lowering.backends.cpu.converters import layers, narrow_convolutions, strips
+from lowering.backends.cpu.converters import experts, layers, narrow_convolutions, strips
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
 from lowering.loops import views
 from lowering.loops.arrays import Array
@@ -21,6 +21,7 @@ from passes.core import analysis
 from passes.core.rewrite import require
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of
+from passes.shapes.sizes import Shape
 
 _LEAST_CHANNELS = 16  # with fewer, narrowing the input takes longer than it saves
 _LEAST_VOCABULARY = 10_000  # a table of positions is shorter
@@ -34,9 +35,15 @@ def _scores_tokens(layer: fx.Node) -> bool:
     return bool(shape[0] >= _LEAST_VOCABULARY and any(is_like))
 
 
+def _sides(layer: fx.Node) -> Shape:
+    """Its outputs, its inputs, and a convolution's kernel."""
+    shape = shape_of(analysis.argument(layer, "weight"))
+    return shape[:0:-1] if layer.target in (ops.grouped_mm, ops.narrow_grouped_mm) else shape
+
+
 def _format_for(layer: fx.Node, precision: str) -> str:
     """The batch size has no say, or a row's result would depend on what it was sent with."""
-    outputs, inputs, *kernel = shape_of(analysis.argument(layer, "weight"))
+    outputs, inputs, *kernel = _sides(layer)
     if kernel:
         return narrow_convolutions.format_for(layer, precision)
     require(min(inputs, outputs) >= _LEAST_CHANNELS, "it has few inputs or outputs")
@@ -48,10 +55,10 @@ def _format_for(layer: fx.Node, precision: str) -> str:
 
 
 def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:
-    format, weight = format or layer.kwargs["format"], analysis.argument(layer, "weight")
+    format = format or layer.kwargs["format"]
     if analysis.dtype_of(layer) != torch.float32:
         return "it is not float32"
-    if strips.LAYOUTS[format].is_scaled and shape_of(weight)[1] > codes.MOST_INPUTS:
+    if strips.LAYOUTS[format].is_scaled and _sides(layer)[1] > codes.MOST_INPUTS:
         return "its sums could overflow"
     return None
 
@@ -82,6 +89,13 @@ def _linear(
     }
     (matrix,) = b.launch(format, job, takes_epilogue=True, output=(rows, outputs))
     return activated(views.reshaped(matrix, b.result.shape), rest)
+
+
+@backend.converter(ops.narrow_grouped_mm, requires=[is_weight("weight"), _fits_the_kernels])
+@labelled
+def _grouped(b: CpuBuilder, *, input: Array, weight: Array, offs: Array, format: str) -> Array:
+    packed = strips.packed_by_group(b, weight, format)
+    return experts.launch(b, f"{format}_grouped", input, weight, offs, weights=packed, panel=None)
 
 
 @backend.converter(ops.narrow_embedding, requires=[is_weight("weight"), _fits_the_kernels])

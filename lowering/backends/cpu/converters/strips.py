@@ -78,10 +78,26 @@ def _packed(weight: Tensor, format: str, strip: int) -> Tensor:
     return LAYOUTS[format].pack(encodings.encoded(format, weight), strip)
 
 
-def packed(b: CpuBuilder, weight: Array, format: str) -> Array:
-    """A layer and an embedding that have one weight and one format share this."""
-    (outputs, inputs), layout = weight.shape, LAYOUTS[format]
+def _each_packed(weight: Tensor, format: str, strip: int) -> Tensor:
+    return torch.stack([_packed(matrix.T, format, strip).flatten() for matrix in weight])
+
+
+def _extent(b: CpuBuilder, format: str, outputs: int, inputs: int) -> tuple[int, int]:
+    """The words of a matrix, and the outputs of a strip."""
+    layout = LAYOUTS[format]
     strip, chunks = 32 if b.vectors.lanes == 16 else 16, -(-inputs // layout.inputs)
     count = -(-outputs // strip) * strip * (layout.is_scaled + chunks * layout.lines)
-    count += layout.is_scaled * chunks * layout.inputs
+    return count + layout.is_scaled * chunks * layout.inputs, strip
+
+
+def packed(b: CpuBuilder, weight: Array, format: str) -> Array:
+    """A layer and an embedding that have one weight and one format share this."""
+    count, strip = _extent(b, format, *weight.shape)
     return b.derived((count,), torch.int32, _packed, weight, format, strip)
+
+
+def packed_by_group(b: CpuBuilder, weight: Array, format: str) -> Array:
+    """`weight` is [group][in][out]."""
+    groups, inputs, outputs = weight.shape
+    count, strip = _extent(b, format, outputs, inputs)
+    return b.derived((groups, count), torch.int32, _each_packed, weight, format, strip)

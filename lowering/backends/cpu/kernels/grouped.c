@@ -6,7 +6,7 @@
 #define BLOCK_ROWS 240
 
 static void multiply_group(const acc_team *team, const acc_grouped_job *job, int64_t group,
-                           acc_range all) {
+                           acc_range all, void *unused) {
   const int64_t panels = acc_ceildiv(job->columns, job->panel), count = acc_length(all);
   const acc_range mine = acc_share(team, panels * count);
   for (int64_t at = mine.begin, rows; at < mine.end; at += rows) {
@@ -30,19 +30,23 @@ static void multiply_group(const acc_team *team, const acc_grouped_job *job, int
   }
 }
 
-static void run(const acc_team *team, const void *data, float *scratch) {
-  const acc_grouped_job *job = data;
+void acc_each_group(const acc_team *team, const acc_grouped_job *job, void *context,
+                    acc_group_product *multiply) {
   const int32_t *ends = job->ends.data;
   int64_t done = 0;
   for (int64_t group = 0; group < job->groups; group++) {
     const acc_range rows = {done, acc_max(acc_min(ends[group], job->rows), done)};
-    if (acc_length(rows)) multiply_group(team, job, group, rows);
+    if (acc_length(rows)) multiply(team, job, group, rows, context);
     done = rows.end;
   }
   const acc_range rest = acc_part((acc_range){done, job->rows}, team->count, team->index);
   for (int64_t row = rest.begin; row < rest.end; row++) {
     memset(acc_row(&job->output, row), 0, job->columns * sizeof(float));
   }
+}
+
+static void run(const acc_team *team, const void *job, float *scratch) {
+  acc_each_group(team, job, NULL, multiply_group);
 }
 
 const acc_kernel acc_grouped = {run};

@@ -123,13 +123,22 @@ typedef struct {
 
 // Rows ends[i - 1] to ends[i] - 1 are multiplied by the weights of group i. Any `ends` are safe:
 // one is raised to those before it, and lowered to `rows`. The rows after the last are 0.
-extern const acc_kernel acc_grouped;
+//
+// The narrow kernels have no panel, and their weights are [group][as in narrow/narrow.h].
+extern const acc_kernel acc_grouped, acc_fp16_grouped, acc_bf16_grouped, acc_int8_grouped,
+    acc_int4_grouped;
 typedef struct {
   acc_view input, output;  // [row][k] and [row][column]
   acc_view weights;        // [group][panel][k][column of the panel]
   acc_view ends;           // int32
   int64_t groups, rows, depth, columns, panel;
 } acc_grouped_job;
+
+// Call `multiply` for each group that has rows, and clear the rest.
+typedef void acc_group_product(const acc_team *team, const acc_grouped_job *job, int64_t group,
+                               acc_range rows, void *context);
+void acc_each_group(const acc_team *team, const acc_grouped_job *job, void *context,
+                    acc_group_product *multiply);
 
 // How floats are stored.
 #define ACC_STORED_FP32 0
