@@ -1,7 +1,7 @@
 """Sampling an image at the places that a grid names.
 
-The cells and weights of each place are worked out once. The image is read with its channels last,
-so that each cell is a run of vectors.
+The cells and weights of each place are worked out once. An image that is read all over is read with
+its channels last, so that each cell is a run of vectors.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch
 
 from acc import acc_ops as ops
 from lowering.kit.checks import dtype_in
-from lowering.loops import expr
+from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
@@ -92,22 +93,37 @@ def _grid_sample(
 
     # The grid names the innermost axis first.
     along = [taps(len(sides) - 1 - dim, size) for dim, size in enumerate(sides)]
-    is_wide = not sizes.is_static(channels) or channels >= _FEW_CHANNELS
-    order = (0, *range(2, input.rank), 1) if is_wide else None
+    plane, reads = sizes.product(sides), sizes.product(places[1:]) * _TAPS[mode] ** len(sides)
+    b.expect("lt", plane, 2**31)
+    is_worth_a_copy = b.typical(channels) >= _FEW_CHANNELS and b.typical(reads) >= b.typical(plane)
+    order = (0, *range(2, input.rank), 1) if is_worth_a_copy else None
     image = Computed(input.shape, FLOAT, input.__getitem__, order=order)
+    planes = views.reshaped(image, (*input.shape[:2], plane))
+    corners = itertools.product(*([cell for cell, _ in each] for each in along))
+    offsets = {cells: _offsets(cells, sides) for cells in corners}
 
-    def blended(index: Index, axis: int = 0, cells: tuple[Expr, ...] = ()) -> Expr:
-        if axis == len(sides):
-            value = image[
-                (*index[:2], *map(expr.clamped, (c.to(expr.INDEX) for c in cells), sides))
-            ]
+    def blended(index: Index, cells: tuple[Array, ...] = ()) -> Expr:
+        place = (index[0], *index[2:])
+        if len(cells) == len(sides):
+            value = planes[(*index[:2], offsets[cells][place].to(expr.INDEX))]
             if not (has_zeros or mode == "bilinear"):  # which may reach one cell past the border
                 return value
-            return where(functools.reduce(operator.and_, (cell >= 0 for cell in cells)), value, 0)
-        place = (index[0], *index[2:])
-        terms = [(blended(index, axis + 1, (*cells, c[place])), w[place]) for c, w in along[axis]]
+            return where(functools.reduce(operator.and_, (c[place] >= 0 for c in cells)), value, 0)
+        terms = [(blended(index, (*cells, c)), w[place]) for c, w in along[len(cells)]]
         if mode == "nearest":
             return terms[0][0]
         return functools.reduce(operator.add, itertools.starmap(operator.mul, terms))
 
     return Computed(b.result.shape, FLOAT, blended, order=order)
+
+
+def _offsets(cells: Sequence[Array], sides: Sequence[Size]) -> Array:
+    """Where in a plane these cells meet. It is always inside, so a read needs no clamp."""
+
+    def offset(place: Index) -> Expr:
+        total = maximum(cells[0][place], 0)
+        for cell, size in zip(cells[1:], sides[1:], strict=True):
+            total = total * expr.const(size, torch.int32) + maximum(cell[place], 0)
+        return total
+
+    return Computed(cells[0].shape, torch.int32, offset)
