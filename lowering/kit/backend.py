@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -227,11 +227,15 @@ class Backend:
 
         return register
 
-    def restrict(self, *ops: Callable[..., Any], requires: Iterable[Check]) -> None:
+    def restrict(
+        self, *ops: Callable[..., Any], requires: Iterable[Check] = (), slower: Iterable[Check] = ()
+    ) -> None:
         """Add checks to converters that are registered already."""
         for op in ops:
             converter = self.converters[op]
-            self.converters[op] = replace(converter, requires=(*converter.requires, *requires))
+            self.converters[op] = Converter(
+                converter.convert, (*converter.requires, *requires), (*converter.slower, *slower)
+            )
 
     def decomposition(self, op: Callable[..., Any]) -> Callable[[Function], Function]:
         """Register `decompose(node, **kwargs)`, which writes `op` in other acc ops.

@@ -8,6 +8,7 @@ from lowering.backends.cpu.converters import (
     ordering,  # noqa: F401  (they register converters)
     sequences,  # noqa: F401  (they register converters)
     spectral,  # noqa: F401  (they register converters)
+    warping,  # noqa: F401  (they register converters)
     whole,  # noqa: F401  (they register converters)
 )
 from lowering.backends.cpu.converters.cpu_builder import backend

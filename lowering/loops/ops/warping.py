@@ -29,7 +29,7 @@ from passes.shapes.sizes import Size
 
 FLOAT = torch.float32
 _TAPS = {"nearest": 1, "bilinear": 2, "bicubic": 4}  # along each axis
-_FEW_CHANNELS = 4  # fewer are not worth a copy that puts them last
+FEW_CHANNELS = 4  # fewer are not worth a copy that puts them last
 
 
 @dataclass(frozen=True)
@@ -95,17 +95,18 @@ def _grid_sample(
     along = [taps(len(sides) - 1 - dim, size) for dim, size in enumerate(sides)]
     plane, reads = sizes.product(sides), sizes.product(places[1:]) * _TAPS[mode] ** len(sides)
     b.expect("lt", plane, 2**31)
-    is_worth_a_copy = b.typical(channels) >= _FEW_CHANNELS and b.typical(reads) >= b.typical(plane)
+    is_worth_a_copy = b.typical(channels) >= FEW_CHANNELS and b.typical(reads) >= b.typical(plane)
     order = (0, *range(2, input.rank), 1) if is_worth_a_copy else None
     image = Computed(input.shape, FLOAT, input.__getitem__, order=order)
-    planes = views.reshaped(image, (*input.shape[:2], plane))
     corners = itertools.product(*([cell for cell, _ in each] for each in along))
     offsets = {cells: _offsets(cells, sides) for cells in corners}
 
     def blended(index: Index, cells: tuple[Array, ...] = ()) -> Expr:
         place = (index[0], *index[2:])
         if len(cells) == len(sides):
-            value = planes[(*index[:2], offsets[cells][place].to(expr.INDEX))]
+            value = image[
+                (*index[:2], *views.unraveled(offsets[cells][place].to(expr.INDEX), tuple(sides)))
+            ]
             if not (has_zeros or mode == "bilinear"):  # which may reach one cell past the border
                 return value
             return where(functools.reduce(operator.and_, (c[place] >= 0 for c in cells)), value, 0)
