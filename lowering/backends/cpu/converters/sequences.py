@@ -13,7 +13,7 @@ from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
 from lowering.backends.cpu.headers import NUMBERS
 from lowering.loops import views
-from lowering.loops.arrays import Array, Operand
+from lowering.loops.arrays import Array, Operand, Strided
 from lowering.loops.ops import labelled, products
 from lowering.loops.ops.table import is_number
 from passes.core import analysis
@@ -38,6 +38,10 @@ def _has_known_scale(node: Any) -> str | None:
         shape_of(node.kwargs["query"])[-1]
     )
     return None if is_known else "the size of its heads is dynamic"
+
+
+def _is_dense_one_way(mask: Strided) -> bool:
+    return mask.strides[-1] in (0, 1) or mask.strides[-2] == 1
 
 
 def _stored_dtype(node: Any) -> torch.dtype:
@@ -76,7 +80,7 @@ def _attention(
     is_boolean = mask is not None and mask.dtype == torch.bool
     if mask is not None:
         by_key = views.moved(products.additive(mask), -1, -2)
-        operands["mask"] = Operand(by_key, lambda memory: memory.strides[-1] in (0, 1))
+        operands["mask"] = Operand(by_key, _is_dense_one_way)
     fields = {"batch": batch, "heads": heads, "key_heads": key_heads, "value_heads": value_heads}
     fields |= {"queries": queries, "keys": keys, "depth": depth, "value_depth": value_depth}
     fields |= {

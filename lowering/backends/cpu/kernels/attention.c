@@ -7,6 +7,7 @@
 #include "vecmath.h"
 
 #define BLOCK_KEYS 128
+#define CHAINS 4  // of instructions that do not wait for each other
 
 typedef struct {
   const acc_attention_job *job;
@@ -15,7 +16,7 @@ typedef struct {
   float *packed;  // [feature][query]
   float *scores;  // [key][query]
   float *sums;    // [query][feature]: of the values, each weighed by exp(score - top)
-  float *values;  // [key][feature], if a product cannot read them in place
+  float *copy;    // a block's values or its mask, if they cannot be read in place
   float top[MAX_PANEL], total[MAX_PANEL], fading[MAX_PANEL];
 } panel;
 
@@ -51,42 +52,56 @@ static void score(const panel *p, acc_range keys) {
 }
 
 // For the vector of queries that starts at `lane` of the panel.
-static void apply_masks(const panel *p, acc_range keys, int64_t lane) {
+static void add_mask(const panel *p, acc_range keys, int64_t lane) {
   const acc_attention_job *job = p->job;
   const int64_t query = p->queries.begin + lane, *strides = job->mask.strides;
-  const vec hidden = vec_splat(-INF);
-  float *scores = p->scores + lane;
-  if (job->mask.data) {
-    const float *mask =
-        acc_matrix(&job->mask, p->image, p->head) + keys.begin * strides[2] + query * strides[3];
-    const vec_mask hides = mask_splat(job->mask_hides);
-    const int64_t stride = strides[2], count = p->queries.end - query, varies = strides[3];
-    for (int64_t key = 0; key < acc_length(keys); key++, mask += stride) {
-      const vec bias = varies ? vec_load_some(mask, count) : vec_splat(*mask);
-      const vec sum = vec_load(scores + key * MAX_PANEL) + bias;
-      vec_store(scores + key * MAX_PANEL, vec_where(hides & vec_eq(bias, hidden), hidden, sum));
-    }
+  const int64_t count = acc_min(p->queries.end - query, LANES), varies = strides[3];
+  const float *mask =
+      acc_matrix(&job->mask, p->image, p->head) + keys.begin * strides[2] + query * strides[3];
+  int64_t stride = strides[2];
+  if (varies && strides[3] != 1) {
+    acc_pack(mask, strides[2], strides[3], acc_length(keys), count, 1, p->copy, LANES);
+    mask = p->copy, stride = LANES;
   }
-  for (int64_t key = acc_max(keys.begin, query + 1); job->is_causal && key < keys.end; key++) {
-    float *row = scores + (key - keys.begin) * MAX_PANEL;
-    vec_store(row, vec_where(mask_first(key - query), hidden, vec_load(row)));
+  const vec hidden = vec_splat(-INF);
+  const int hides = job->mask_hides;
+  float *scores = p->scores + lane;
+  for (int64_t left = acc_length(keys); left; left--, mask += stride, scores += MAX_PANEL) {
+    const vec bias = varies ? vec_load_some(mask, count) : vec_splat(*mask);
+    const vec sum = vec_load(scores) + bias;
+    vec_store(scores, hides ? vec_where(vec_eq(bias, hidden), hidden, sum) : sum);
+  }
+}
+
+static void hide_later_keys(const panel *p, acc_range keys, int64_t lane) {
+  const int64_t query = p->queries.begin + lane;
+  for (int64_t key = acc_max(keys.begin, query + 1); key < keys.end; key++) {
+    float *row = p->scores + (key - keys.begin) * MAX_PANEL + lane;
+    vec_store(row, vec_where(mask_first(key - query), vec_splat(-INF), vec_load(row)));
   }
 }
 
 // Turn scores into weights, and note by how much the earlier ones fade.
 static void exponentiate(panel *p, int64_t keys, int64_t lane) {
-  float *scores = p->scores + lane;
+  float *const scores = p->scores + lane, *const end = scores + keys * MAX_PANEL;
+  for (int64_t key = keys; key % CHAINS; key++)
+    vec_store(scores + key * MAX_PANEL, vec_splat(-INF));
   const vec before = vec_load(p->top + lane);
   vec top = before;
-  for (int64_t key = 0; key < keys; key++)
-    top = vec_at_least(top, vec_load(scores + key * MAX_PANEL));
+  for (float *at = scores; at < end; at += CHAINS * MAX_PANEL) {
+    vec most = vec_splat(-INF);
+    UNROLL for (int i = 0; i < CHAINS; i++) most = vec_at_least(most, vec_load(at + i * MAX_PANEL));
+    top = vec_at_least(top, most);
+  }
   const vec shift = vec_where(vec_eq(top, vec_splat(-INF)), (vec){0}, top);
   const vec fading = vec_exp_or_zero(before - shift);
   vec total = vec_load(p->total + lane) * fading;
-  for (int64_t key = 0; key < keys; key++) {
-    const vec weight = vec_exp_or_zero(vec_load(scores + key * MAX_PANEL) - shift);
-    vec_store(scores + key * MAX_PANEL, weight);
-    total += weight;
+  for (float *at = scores; at < end; at += CHAINS * MAX_PANEL) {
+    vec weights[CHAINS];
+    UNROLL for (int i = 0; i < CHAINS; i++) weights[i] = vec_load(at + i * MAX_PANEL) - shift;
+    UNROLL for (int i = 0; i < CHAINS; i++) weights[i] = vec_exp_or_zero(weights[i]);
+    UNROLL for (int i = 0; i < CHAINS; i++) vec_store(at + i * MAX_PANEL, weights[i]);
+    total += (weights[0] + weights[1]) + (weights[2] + weights[3]);
   }
   vec_store(p->top + lane, top);
   vec_store(p->total + lane, total);
@@ -112,14 +127,14 @@ static void add_values(const panel *p, acc_range keys) {
     const int64_t columns = acc_min(MAX_PANEL, job->value_depth - column);
     const int is_packed = columns % LANES || stride == 0;
     const float *values = acc_matrix(&job->value, p->image, head) + keys.begin * stride + column;
-    if (is_packed) acc_pack(values, stride, 1, acc_length(keys), columns, 1, p->values, MAX_PANEL);
+    if (is_packed) acc_pack(values, stride, 1, acc_length(keys), columns, 1, p->copy, MAX_PANEL);
     acc_multiply(&(acc_product){
         .a = table,
         .a_step = MAX_PANEL,
         .rows = queries,
         .taps = 1,
         .depth = acc_length(keys),
-        .b = is_packed ? p->values : values,
+        .b = is_packed ? p->copy : values,
         .b_stride = is_packed ? MAX_PANEL : stride,
         .c = p->sums + column,
         .c_stride = width,
@@ -143,7 +158,8 @@ static void attend(panel *p) {
     const acc_range keys = acc_part(seen, blocks, block);
     score(p, keys);
     for (int64_t lane = 0; lane < queries; lane += LANES) {
-      apply_masks(p, keys, lane);
+      if (job->mask.data) add_mask(p, keys, lane);
+      if (job->is_causal) hide_later_keys(p, keys, lane);
       exponentiate(p, acc_length(keys), lane);
     }
     add_values(p, keys);
@@ -158,20 +174,35 @@ static void attend(panel *p) {
   }
 }
 
+// Of each head. They are narrower than they might be, if threads would otherwise have none.
+static int64_t panels_for(const acc_attention_job *job, int threads) {
+  const int64_t heads = job->batch * job->heads, vectors = acc_ceildiv(job->queries, LANES);
+  int64_t best = 0, least = INT64_MAX;
+  for (int64_t width = TILE_VECTORS; width; width--) {
+    const int64_t panels = acc_ceildiv(vectors, width);
+    // A product takes about as long to read the keys and values as half a vector takes to use them.
+    const int64_t cost = acc_ceildiv(heads * panels, threads) * (2 * width + 1);
+    if (cost < least) least = cost, best = panels;
+  }
+  return best;
+}
+
 static void run(const acc_team *team, const void *data, float *scratch) {
   const acc_attention_job *job = data;
   if (acc_is_decoding(job)) return acc_decoding(team, job, scratch);
   panel p = {job, .packed = scratch + scratch_for(job, team->index)};
   p.scores = p.packed + job->depth * MAX_PANEL;
-  p.values = p.scores + BLOCK_KEYS * MAX_PANEL;
-  p.sums = p.values + BLOCK_KEYS * MAX_PANEL;
+  p.copy = p.scores + BLOCK_KEYS * MAX_PANEL;
+  p.sums = p.copy + BLOCK_KEYS * MAX_PANEL;
   const acc_range vectors = {0, acc_ceildiv(job->queries, LANES)};
-  const int64_t panels = acc_ceildiv(vectors.end, TILE_VECTORS);
+  const int64_t panels = panels_for(job, team->count);
   const float work =
       (float)job->batch * job->heads * job->queries * job->keys * (job->depth + job->value_depth);
   acc_queue queue = acc_queue_of(team, job->batch * job->heads * panels, work);
   for (int64_t item; (item = acc_take(&queue)) >= 0;) {
-    const acc_range part = acc_part(vectors, panels, item % panels);
+    // From both ends in turn, since later queries may see more keys.
+    const int64_t turn = item % panels;
+    const acc_range part = acc_part(vectors, panels, turn % 2 ? turn / 2 : panels - 1 - turn / 2);
     p.image = item / panels / job->heads, p.head = item / panels % job->heads;
     p.queries = (acc_range){part.begin * LANES, acc_min(part.end * LANES, job->queries)};
     attend(&p);

@@ -151,7 +151,7 @@ void acc_each_group(const acc_team *team, const acc_grouped_job *job, void *cont
 extern const acc_kernel acc_attention;
 typedef struct {
   acc_view query, key, value;  // [batch][head][position][feature]
-  acc_view mask;               // [batch][head][key][query]; the last stride may also be 0
+  acc_view mask;               // [batch][head][key][query], with any strides
   acc_view output;             // [batch][position][head][feature]
   int64_t batch, heads, key_heads, value_heads, queries, keys, depth, value_depth;
   float scale;

@@ -66,8 +66,16 @@ INLINE vec vec_exp(vec x) { return exp_in_range(vec_clamp(x, vec_splat(-104), ve
 
 // For x <= 0, with 0 in place of results so small that arithmetic on them would be slow.
 INLINE vec vec_exp_or_zero(vec x) {
-  const vec least = vec_splat(-80);
-  return vec_where(vec_lt(x, least), (vec){0}, exp_in_range(vec_at_least(x, least), 0));
+  const vec rounded = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDER + 127));
+  const vec r = vec_fma(rounded - (ROUNDER + 127), vec_splat(-(LN2_HIGH + LN2_LOW)), x);
+  const vec near =
+      POLYNOMIAL(r, 1, 0.999999707f, 0.499991491f, 0.166676368f, 0.041897987f, 0.008290296f);
+  const vec exp = near * (vec)((vec_bits)rounded << 23);
+#if defined(ACC_AVX512)
+  return vec_where(vec_lt(x, vec_splat(-80)), (vec){0}, exp);
+#else
+  return (vec)(~vec_lt(x, vec_splat(-80)) & (vec_int)exp);
+#endif
 }
 
 INLINE vec vec_sigmoid(vec x) { return 1.0f / (1.0f + vec_exp(-x)); }
