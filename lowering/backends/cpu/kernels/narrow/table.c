@@ -9,6 +9,8 @@
 #define MOST_NORM 159
 #define MOST_PAIR 127
 
+#define AT_ONCE 16  // chunks take each step together, so that their chains of instructions overlap
+
 // The vector at `at` of a row that zeros follow.
 INLINE vec vector_at(const float *values, int64_t count, int64_t at) {
   return at < count ? vec_load_some(values + at, count - at) : (vec){0};
@@ -57,9 +59,14 @@ static float mix_row(const acc_narrowing *row) {
   return ((vec)ints_splat(largest_lane(peak)))[0];
 }
 
-// Round a mixed chunk to levels, in place. Returns the least multiplier that keeps its codes within
-// their bounds.
-INLINE uint32_t to_levels(float *chunk, float factor) {
+typedef struct {
+  int32_t squares, pairs;  // the largest sum of a run's squared levels, and of two levels' sizes
+  int32_t multiplier;      // the least that keeps the codes within their bounds
+  float factor;            // its inverse
+} sizing;
+
+// Round a mixed chunk to levels, in place.
+INLINE void to_levels(float *chunk, float factor, sizing *size) {
   vec_int squares = {0}, pairs = {0};
   UNROLL for (int half = 0; half < 2; half++) {
     vec_int sums[SLAB];
@@ -74,13 +81,17 @@ INLINE uint32_t to_levels(float *chunk, float factor) {
     add_neighbours(sums, CHUNK_LINES / 2);
     UNROLL for (int i = 0; i < SLAB; i++) squares = ints_maximum(squares, sums[i]);
   }
-  const uint32_t norm = __builtin_sqrt(largest_lane(squares));
-  return acc_max(norm / MOST_NORM, (uint32_t)largest_lane(pairs) / MOST_PAIR) + 1;
+  size->squares = largest_lane(squares), size->pairs = largest_lane(pairs);
 }
 
-// The chunk holds its multiplier already, as a number.
-INLINE void to_codes(const float *levels, int8_chunk *to) {
-  const float factor = 1.0f / (int32_t)to->multiplier;
+INLINE void choose_multiplier(sizing *size) {
+  const int32_t norm = __builtin_sqrt(size->squares);
+  size->multiplier = acc_max(norm / MOST_NORM, size->pairs / MOST_PAIR) + 1;
+  size->factor = 1.0f / size->multiplier;
+}
+
+INLINE void to_codes(const float *levels, const sizing *size, int8_chunk *to) {
+  const float factor = size->factor;
   vec_int sums[SLAB];  // of the words' low halves, plus 2^16 times those of their high ones
   UNROLL for (int i = 0; i < SLAB; i++) {
     vec_bits codes[4];
@@ -97,10 +108,9 @@ INLINE void to_codes(const float *levels, int8_chunk *to) {
     const int32_t both = sums[line / LANES][line % LANES], low = (int16_t)both;
     to->starts[line / RUN_LINES] = run_start(low, (both - low) >> 16);
   }
-  to->multiplier = run_multiplier(to->multiplier);
+  to->multiplier = run_multiplier(size->multiplier);
 }
 
-// Each step passes over the whole row, so that the chunks' long chains of instructions overlap.
 static float to_int8(const acc_narrowing *row) {
   const int64_t chunks = row->chunks, stride = row->stride;
   float *const room = row->room;
@@ -113,10 +123,15 @@ static float to_int8(const acc_narrowing *row) {
   int64_t levels = MOST_LEVELS;
   while (levels * chunks * MIXED > LEVELS_OF_A_ROW) levels /= 2;
   const float step = peak / levels, scale = step > FLT_MIN ? step : FLT_MIN, factor = 1 / scale;
-  for (int64_t i = 0; i < chunks; i++) {
-    ((int8_chunk *)(to + i * stride))->multiplier = to_levels(room + i * MIXED, factor);
+  for (int64_t first = 0; first < chunks; first += AT_ONCE) {
+    const int64_t count = acc_min(chunks - first, AT_ONCE);
+    sizing sizes[AT_ONCE];
+    for (int64_t i = 0; i < count; i++) to_levels(room + (first + i) * MIXED, factor, sizes + i);
+    for (int64_t i = 0; i < count; i++) choose_multiplier(sizes + i);
+    for (int64_t i = first; i < first + count; i++) {
+      to_codes(room + i * MIXED, &sizes[i - first], (int8_chunk *)(to + i * stride));
+    }
   }
-  for (int64_t i = 0; i < chunks; i++) to_codes(room + i * MIXED, (int8_chunk *)(to + i * stride));
   return scale;
 }
 
