@@ -53,6 +53,7 @@ def linear_layers():
         yield nn.Linear(features, out), torch.randn(rows, features)
     yield then(nn.Linear(19, 37, bias=False), nn.GELU()), torch.randn(3, 5, 19)
     yield Residual(nn.Linear(1030, 1030)), torch.randn(9, 1030)
+    yield then(nn.Linear(103, 345), nn.GELU()), torch.randn(3, 103)
     for left, right in (
         ((2, 3, 7, 9), (2, 3, 9, 5)),
         ((250, 3), (3, 67)),

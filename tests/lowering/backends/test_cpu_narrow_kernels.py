@@ -53,7 +53,8 @@ def test_the_native_form_on_any_number_of_threads(threads):
 
 def test_the_longest_sum_of_integers_does_not_overflow():
     x = worst_rows(2**10)[3::4].clone()
-    assert_right(*lowered_layers([narrow("int8", x, *x.shape, weight=x.clone(), bias=None)]))
+    model, lowered = lowered_layers([narrow("int8", x, *x.shape, weight=x.clone(), bias=None)])
+    torch.testing.assert_close(lowered(*model.inputs)[0], x @ x.T, rtol=0.01, atol=0)
 
 
 @pytest.mark.parametrize("form", ["portable", "avx2", "avxvnni", "avx512", "avx512bf16"])
@@ -90,5 +91,7 @@ def test_clang_builds_them_too(monkeypatch):
 def test_the_driver_has_no_data_race(tmp_path, monkeypatch):
     cases = [
         narrow("int4", torch.randn(37, 70), 50, 70),
+        narrow("int8", torch.randn(13, 70), 300, 70),  # the team narrows its rows together
+        narrow("bf16", torch.randn(2, 70), 300, 70),
     ]
     races.check(cases, (2, 5, 64), tmp_path, monkeypatch)

@@ -1,4 +1,4 @@
-// The caches of the processor that is running. They set the sizes of blocks, and change no result.
+// The caches of the processor that is running. They set the sizes of blocks.
 #pragma once
 
 #include <stdint.h>

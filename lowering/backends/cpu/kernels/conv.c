@@ -205,4 +205,4 @@ static void run(const acc_team *team, const void *job, float *scratch) {
   }
 }
 
-const acc_kernel acc_conv = {run, scratch_for}, acc_linear = {run, scratch_for};
+const acc_kernel acc_conv = {run, scratch_for};

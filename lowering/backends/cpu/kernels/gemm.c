@@ -4,8 +4,12 @@
 // slice is prefetched, since at small batch sizes weights arrive from main memory.
 #include "gemm.h"
 
-// On Zen 5, from 16 to 48 thousand is within 2%, and 8 thousand costs BERT 5%.
-#define SLICE_FLOATS (32 * 1024)
+#include "caches.h"
+
+// A slice takes this share of a core's cache. On Zen 5, from half of that to one and a half times
+// is within 2%, and a quarter costs BERT 5%. On Zen 3, twice as much costs deep layers up to 7%.
+#define SLICES_IN_A_CACHE 8
+#define MOST_SLICE_BYTES (192 << 10)
 #define JUST_AHEAD 2048  // bytes
 #define MAX_ROWS 8       // each takes a general register
 
@@ -117,7 +121,8 @@ static void multiply_slice(const acc_product *p) {
 }
 
 void acc_multiply(const acc_product *p) {
-  const int64_t most = SLICE_FLOATS / MAX_PANEL;
+  const int64_t most =
+      acc_min(acc_core_cache() / SLICES_IN_A_CACHE, MOST_SLICE_BYTES) / sizeof(float[MAX_PANEL]);
   if (p->rows == 0) return;
   if (p->depth == 0) {  // a tile takes each tap to have some depth
     acc_product nothing = *p;

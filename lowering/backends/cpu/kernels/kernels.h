@@ -55,7 +55,7 @@ typedef struct {
 // convolution along x with a kernel of 1.
 //
 // acc_conv       weights [group][panel][z][y][x][channel][column of the panel]
-// acc_linear     the same kernel, by the name that profiles should show
+// acc_linear     the same weights, for a batch of one line of pixels
 // acc_winograd   weights [panel][(tile + 2)^2][channel][column of the panel], for one group, a 3x3
 //                kernel, no stride or dilation, and whole vectors of channels on both sides
 // acc_depthwise  weights [vector][j][y][x][lane], where input channel c adds to output c ^ j.

@@ -72,11 +72,15 @@ INLINE vec_bits dot_int8(vec_bits sum, vec_bits w, vec_bits x) {
   return (vec_bits)halves;
 }
 
-INLINE vec_bits run_total(vec_bits sum, vec_bits multiplier) {
+// The two products of each lane's signed halves, added.
+INLINE vec_bits dot_halves(vec_bits a, vec_bits b) {
 #if defined(X86_PAIRS)
-  return X86_PAIRS(madd, sum, multiplier);
+  return X86_PAIRS(madd, a, b);
 #else
-  return (vec_bits)(vec_as_i16((vec_int)sum) + ((vec_int)sum >> 16)) * (multiplier >> 16);
+  const vec_int x = (vec_int)a, y = (vec_int)b;
+  return (vec_bits)(vec_as_i16(x) * vec_as_i16(y)) + (vec_bits)((x >> 16) * (y >> 16));
 #endif
 }
+
+INLINE vec_bits run_total(vec_bits sum, vec_bits multiplier) { return dot_halves(sum, multiplier); }
 #endif

@@ -3,19 +3,13 @@
 // The rows are cut into tiles, and those into blocks, which pass over each strip of weights. A
 // thread narrows a block for itself and waits for nobody, unless several threads would each narrow
 // the same tiles. Then the team narrows them all first.
+#include "../caches.h"
+#include "../streams.h"
 #include "narrow.h"
 
 #define PANEL 64  // outputs that a thread takes at a time, with many rows
 #define BLOCK_ROWS 240
 #define LEAST_BLOCK_ROWS 72
-#define BLOCK_BYTES (512 << 10)  // of narrowed rows
-
-// One tile has no arithmetic to hide a strip behind, and waits for memory. A core fetches several
-// streams faster than one, so it takes turns among strips that are far apart.
-#define STREAMS 4
-#define TURN_CHUNKS 1
-#define JUST_AHEAD 1024           // bytes of each stream
-#define STREAMED_BYTES (1 << 20)  // that a thread takes at a time
 
 // Estimates, in products of a chunk of a strip with a chunk of one row.
 #define READ_COST 14    // reading the former from main memory
@@ -35,7 +29,8 @@ typedef struct {
 static int expands(const acc_format *f, int64_t rows) { return f->expand && rows > f->most_rows; }
 
 static int64_t most_rows_of_a_block(const acc_format *f, int64_t chunks) {
-  return acc_min(acc_max(BLOCK_BYTES / (chunks * f->bytes), LEAST_BLOCK_ROWS), BLOCK_ROWS);
+  const int64_t fitting = acc_core_cache() / 2 / (chunks * f->bytes);
+  return acc_min(acc_max(fitting, LEAST_BLOCK_ROWS), BLOCK_ROWS);
 }
 
 // The scratch has a room for each thread, which takes a mixed row or an expanded strip. Then come
@@ -81,7 +76,7 @@ static plan plan_of(const acc_format *f, const acc_narrow_job *job, int threads)
   p.panel = PANEL / STRIP;
   if (p.tiles == 1) {
     const int64_t own = acc_ceildiv(p.strips, p.column_parts);
-    p.panel = acc_ceildiv(own, acc_ceildiv(own * p.strip_words * sizeof(word), STREAMED_BYTES));
+    p.panel = acc_ceildiv(own, acc_streamed_parts(own, p.strip_words * sizeof(word)));
   }
 
   return p;
@@ -195,7 +190,7 @@ static void multiply_strip(const plan *p, const narrowed *n, const int64_t *firs
   }
 }
 
-// Pass the job's only tile over some strips.
+// Pass the job's only tile over some strips, taking turns among them as streams.h explains.
 static void stream_strips(const plan *p, const narrowed *n, acc_range strips) {
   const acc_format *f = p->format;
   const acc_range rows = {0, p->job->rows};
@@ -208,17 +203,12 @@ static void stream_strips(const plan *p, const narrowed *n, acc_range strips) {
     for (int64_t strip = first; strip < strips.end; strip += apart) {
       begin_tile(p->job, sums[streams++], rows, strip);
     }
-    for (int64_t chunk = 0; chunk < p->chunks; chunk += TURN_CHUNKS) {
+    for (int64_t chunk = 0; chunk < p->chunks; chunk++) {
       const word *weights = strip_at(p, first) + (f->is_scaled + chunk * f->lines) * STRIP;
-      acc_operands operands = {
-          .rows = n->rows + chunk * rows.end * f->bytes,
-          .chunks = acc_min(p->chunks - chunk, TURN_CHUNKS),
-          .step = f->lines * LINE_BYTES,
-      };
-      for (int i = 0; i < streams; i++, weights += apart * p->strip_words) {
-        if (is_expanded) f->expand(weights, operands.chunks, n->room);
-        operands.weights = is_expanded ? n->room : weights;
-        operands.next = (const char *)weights + JUST_AHEAD;
+      acc_operands operands = {n->rows + chunk * rows.end * f->bytes, .chunks = 1, .next = n->rows};
+      for (int i = 0; i < streams; i++) {
+        operands.weights = weights + i * apart * p->strip_words;
+        if (is_expanded) f->expand(operands.weights, 1, n->room), operands.weights = n->room;
         tile(&operands, sums[i]);
       }
     }

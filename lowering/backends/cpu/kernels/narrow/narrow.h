@@ -17,10 +17,9 @@
 #include "dots.h"
 
 #define STRIP (LANES == 16 ? 32 : 16)
-#define LINE_BYTES (4 * STRIP)
 // The most rows of a tile, whose sums take three quarters of the vector registers.
 #define TILE_ROWS (6 * TILE_VECTORS * LANES / STRIP)
-#define INT4_TILE_ROWS (TILE_ROWS / 2)
+#define INT4_TILE_ROWS (2 * TILE_ROWS / 3)
 #define CHUNK_LINES 16  // of 16 or 8 bits
 #define INT4_LINES (CHUNK_LINES / 2 + 1)
 
@@ -28,6 +27,7 @@ typedef struct {
   word codes[CHUNK_LINES];
   word multiplier;                       // of its sums, in the form that `run_total` takes
   word starts[CHUNK_LINES / RUN_LINES];  // of each run's sums, to cancel what was added to weights
+  word totals;  // each half has the sum of the codes in that half of the words
 } int8_chunk;
 
 typedef struct {

@@ -104,10 +104,13 @@ INLINE void to_codes(const float *levels, const sizing *size, int8_chunk *to) {
     sums[i] = (vec_int)(even + odd);
   }
   add_neighbours(sums, RUN_LINES);
+  int32_t all = 0;
   UNROLL for (int line = 0; line < CHUNK_LINES; line += RUN_LINES) {
     const int32_t both = sums[line / LANES][line % LANES], low = (int16_t)both;
     to->starts[line / RUN_LINES] = run_start(low, (both - low) >> 16);
+    all += both;
   }
+  to->totals = all + ((int16_t)all < 0) * 0x10000;
   to->multiplier = run_multiplier(size->multiplier);
 }
 

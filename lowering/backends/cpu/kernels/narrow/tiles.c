@@ -1,15 +1,15 @@
 // The register-tiled products. Each sum takes its terms in order, whatever the tile.
+#include "../caches.h"
 #include "narrow.h"
 
 #define VECTORS (STRIP / LANES)
-#define CACHE_LINE 64  // bytes
 // Stops gcc from overlapping two steps, for which there are too few registers.
 #define FINISH_FIRST __asm__("" ::: "memory")
 
 enum { FP32, FP16, BF16, INT8, INT4 };
 
 INLINE const char *prefetched(const char *next, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(next + at, 0, 2);
+  for (int64_t at = 0; at < bytes; at += LINE_BYTES) __builtin_prefetch(next + at, 0, 2);
   return next + bytes;
 }
 
@@ -74,15 +74,17 @@ INLINE void add_floats(const acc_operands *p, word *sums, const int kind, const 
   }
 }
 
+INLINE vec_bits nibbles_at(const word *chunk, int line) {
+  return words_load(chunk + (1 + line / 2) * STRIP) >> line % 2 * 4 & 0x0f0f0f0f;
+}
+
 // A line of a chunk of a strip, as int8. A nibble times the step
 // fits a byte, and so does that plus the base, so two are made at once.
 INLINE vec_bits codes_at(const word *chunk, int line, int vector, const int kind) {
   chunk += vector * LANES;
   if (kind == INT8) return words_load(chunk + line * STRIP);
   const vec_half_bits group = (vec_half_bits)words_load(chunk), base = group >> 8;
-  const vec_bits both = words_load(chunk + (1 + line / 2) * STRIP);
-  const vec_bits nibbles = both >> line % 2 * 4 & 0x0f0f0f0f;
-  return (vec_bits)((vec_half_bits)nibbles * (group & 0xff) + (base | base << 8));
+  return (vec_bits)((vec_half_bits)nibbles_at(chunk, line) * (group & 0xff) + (base | base << 8));
 }
 
 INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, word *sums,
@@ -109,16 +111,51 @@ INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, word
   }
 }
 
+#if RUN_LINES < CHUNK_LINES
+// Where each half of a lane keeps a sum, it belongs to one group. So the nibbles are multiplied as
+// they are, and the step and the base are applied to their sum, which is within 15 * 32^0.5 times
+// the norm of two runs.
+INLINE void add_nibbles(const int8_chunk *chunks, const word *weights, word *sums, const int rows) {
+  vec_bits sum[INT4_TILE_ROWS][VECTORS] = {0};
+  UNROLL for (int line = 0; line < CHUNK_LINES; line++) {
+    vec_bits nibbles[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) nibbles[v] = nibbles_at(weights + v * LANES, line);
+    UNROLL for (int r = 0; r < rows; r++) {
+      const vec_bits x = words_splat(chunks[r].codes[line]);
+      UNROLL for (int v = 0; v < VECTORS; v++) sum[r][v] = dot_int8(sum[r][v], nibbles[v], x);
+    }
+  }
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    const vec_half_bits group = (vec_half_bits)words_load(weights + v * LANES);
+    const vec_bits step = (vec_bits)(group & 0xff), base = (vec_bits)((group >> 8) - 128);
+    UNROLL for (int r = 0; r < rows; r++) {
+      const vec_bits exact =
+          dot_halves(sum[r][v], step) + dot_halves(words_splat(chunks[r].totals), base);
+      word *total = sums + r * STRIP + v * LANES;
+      words_store(total, words_load(total) + exact * (words_splat(chunks[r].multiplier) >> 16));
+    }
+  }
+}
+#endif
+
+INLINE void add_chunk(const int8_chunk *chunks, const word *weights, word *sums, const int kind,
+                      const int rows) {
+#if RUN_LINES < CHUNK_LINES
+  if (kind == INT4) return add_nibbles(chunks, weights, sums, rows);
+#endif
+  UNROLL for (int run = 0; run < CHUNK_LINES / RUN_LINES; run++) {
+    add_run(chunks, weights, run, sums, kind, rows);
+    FINISH_FIRST;
+  }
+}
+
 INLINE void add_integers(const acc_operands *p, word *sums, const int kind, const int rows) {
   const int8_chunk *chunks = p->rows;
   const word *weights = p->weights;
   const char *next = p->next;
   for (int64_t left = p->chunks, step = p->step; left; left--, chunks += rows) {
     next = prefetched(next, step);
-    UNROLL for (int run = 0; run < CHUNK_LINES / RUN_LINES; run++) {
-      add_run(chunks, weights, run, sums, kind, rows);
-      FINISH_FIRST;
-    }
+    add_chunk(chunks, weights, sums, kind, rows);
     weights += (kind == INT8 ? CHUNK_LINES : INT4_LINES) * STRIP;
   }
 }
