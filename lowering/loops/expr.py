@@ -170,6 +170,8 @@ def const(value: Any, dtype: torch.dtype = INDEX) -> Expr:
 
 
 def wrapped(value: int, dtype: torch.dtype) -> int:
+    if 0 <= value < 128:
+        return value
     limits = torch.iinfo(dtype)
     return int((value - limits.min) % 2**limits.bits + limits.min)
 

@@ -113,6 +113,8 @@ class LoopBuilder(Builder):
     def typical(self, size: Size) -> int:
         """The size on a call that is not small. A sample of 1 hides what is reused, and which
         stride is the longer."""
+        if type(size) is int:
+            return size
         sampled, value = self.sample(size), _estimate(size, self._typical_values)
         return sampled if value * sampled < 0 else max(sampled, value, key=abs)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
@@ -47,6 +48,12 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def return_free_memory() -> None:
+    """glibc would keep all that folding and verifying have used."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def checked_settings(

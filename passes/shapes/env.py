@@ -169,7 +169,7 @@ class ShapeEnv:
         """Require two sizes to be equal, and return the plainer."""
         if not sizes.same(a, b):
             self.require("eq", a, b, f"{what} differ: {{}} and {{}}")
-        return min(a, b, key=self._complexity)
+        return a if a is b else min(a, b, key=self._complexity)
 
     def _complexity(self, size: Size) -> Any:
         if sizes.is_static(size):

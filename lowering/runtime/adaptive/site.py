@@ -134,6 +134,7 @@ class Site(abc.ABC):
                 plan = Plan(form, account.history, account.history.free_numbers(described))
                 with making.without_collections(), at_work(f"building {self.name}"):
                     built = self.build(subject, call, plan)
+                making.return_free_memory()
                 if isinstance(built, Learned):
                     self._budget.charge(account, nearest, self.tally.calls)
                     self.tally.builds += 1
