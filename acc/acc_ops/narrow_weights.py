@@ -43,7 +43,7 @@ def narrow_linear(
     _require_a_matrix(weight)
     if input.shape[-1:] != weight.shape[1:] or not (bias is None or bias.shape == weight.shape[:1]):
         raise ValueError("a narrow layer needs a weight for each input, and a bias for each output")
-    if rounding.is_off():
+    if rounding.is_off() or input.is_meta:
         product = F.linear(input, weight)
     else:
         product = encodings.encoded(format, weight).product(input)
@@ -61,7 +61,7 @@ def narrow_grouped_mm(*, input: Tensor, weight: Tensor, offs: Tensor, format: st
 def narrow_embedding(*, input: Tensor, weight: Tensor, format: str) -> Tensor:
     """In bf16 or int8."""
     _require_a_matrix(weight)
-    if rounding.is_off():
+    if rounding.is_off() or input.is_meta:
         return F.embedding(input, weight)
     rows: Tensor = encodings.encoded(format, weight).rows(input, weight.shape[1])
     return rows

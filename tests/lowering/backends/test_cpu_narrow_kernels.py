@@ -54,7 +54,8 @@ def test_the_native_form_on_any_number_of_threads(threads):
 def test_the_longest_sum_of_integers_does_not_overflow():
     x = worst_rows(2**10)[3::4].clone()
     model, lowered = lowered_layers([narrow("int8", x, *x.shape, weight=x.clone(), bias=None)])
-    torch.testing.assert_close(lowered(*model.inputs)[0], x @ x.T, rtol=0.01, atol=0)
+    # Every code is the same, about 40 or 50, so their roundings add up.
+    torch.testing.assert_close(lowered(*model.inputs)[0], x @ x.T, rtol=0.5 / 40 + 0.5 / 50, atol=0)
 
 
 @pytest.mark.parametrize("form", ["portable", "avx2", "avxvnni", "avx512", "avx512bf16"])

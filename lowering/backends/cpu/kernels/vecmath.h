@@ -45,13 +45,16 @@ INLINE ln2_multiple less_ln2(vec x) {
                         vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x))};
 }
 
+// For r within ln 2 / 2 of 0. Even and odd powers apart halve the chain of dependent steps.
+INLINE vec exp_near_zero(vec r) {
+  const vec square = r * r, odd = POLYNOMIAL(square, 0.999999707f, 0.166676368f, 0.008290296f);
+  return vec_fma(r, odd, POLYNOMIAL(square, 1, 0.499991491f, 0.041897987f));
+}
+
 // 2^doublings exp(x). `x` is NaN, or between -104 and 90.
 INLINE vec exp_in_range(vec x, const int doublings) {
   const ln2_multiple p = less_ln2(x);
-  const vec r = p.rest;
-  // Even and odd powers apart, which halves the chain of dependent steps.
-  const vec square = r * r, odd = POLYNOMIAL(square, 0.999999707f, 0.166676368f, 0.008290296f);
-  const vec near = vec_fma(r, odd, POLYNOMIAL(square, 1, 0.499991491f, 0.041897987f));
+  const vec near = exp_near_zero(p.rest);
 #if defined(ACC_AVX512)
   return _mm512_scalef_ps(near, doublings ? p.count + (float)doublings : p.count);
 #else  // in two factors, since the power of 2 may not be a normal number
@@ -64,13 +67,12 @@ INLINE vec exp_in_range(vec x, const int doublings) {
 
 INLINE vec vec_exp(vec x) { return exp_in_range(vec_clamp(x, vec_splat(-104), vec_splat(89)), 0); }
 
-// For x <= 0, with 0 in place of results so small that arithmetic on them would be slow.
+// For x <= 0, with 0 in place of results so small that arithmetic on them would be slow. It takes
+// ln 2 in one part, which costs the smallest a few last places.
 INLINE vec vec_exp_or_zero(vec x) {
   const vec rounded = vec_fma(x, vec_splat(1.44269504f), vec_splat(ROUNDER + 127));
   const vec r = vec_fma(rounded - (ROUNDER + 127), vec_splat(-(LN2_HIGH + LN2_LOW)), x);
-  const vec near =
-      POLYNOMIAL(r, 1, 0.999999707f, 0.499991491f, 0.166676368f, 0.041897987f, 0.008290296f);
-  const vec exp = near * (vec)((vec_bits)rounded << 23);
+  const vec exp = exp_near_zero(r) * (vec)((vec_bits)rounded << 23);
 #if defined(ACC_AVX512)
   return vec_where(vec_lt(x, vec_splat(-80)), (vec){0}, exp);
 #else
