@@ -88,6 +88,7 @@ def thin_products():
         ((21, 2), (2, 45)),
     ):
         yield torch.matmul, randn(left) / 9, randn(right)
+    yield (lambda a, b: a @ b.T), randn(3, 301) / 9, randn(261, 301)
     yield torch.nn.Linear(77, 1), randn(43, 77)
 
 

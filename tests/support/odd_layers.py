@@ -127,7 +127,7 @@ def sequences():
     yield nn.GRU(7, 33, batch_first=True, bias=False), torch.randn(100, 2, 7)
     yield nn.RNN(3, 70, bidirectional=True), torch.randn(4, 5, 3)
     for mode in ("sum", "mean", "max"):
-        bags = nn.EmbeddingBag(11, 19, mode=mode, padding_idx=2)
+        bags = nn.EmbeddingBag(11, 83, mode=mode, padding_idx=2)
         yield bags, torch.randint(11, (23,)), torch.tensor([0, 0, 5, 22, 23])
 
 

@@ -15,9 +15,10 @@ from lowering.loops.layout import Sample
 from lowering.loops.nest import Loop
 from lowering.loops.schedule import Step, buffers_of
 
+_MEMORY = "const int64_t *restrict sizes, void *const *buffers"
 _PARAMETERS = {
-    "loop": "const acc_team *team, const int64_t *sizes, void *const *buffers",
-    "epilogue": "acc_range rows, acc_range columns, const int64_t *sizes, void *const *buffers",
+    "loop": f"const acc_team *team, {_MEMORY}",
+    "epilogue": f"acc_range rows, acc_range columns, {_MEMORY}",
 }
 _STEPS_IN_A_FUNCTION = 64  # which bounds its frame on the stack
 

@@ -6,19 +6,19 @@ A piece's length never depends on the number of threads, so neither does any res
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from lowering.backends.cpu.codegen.vectors import price_of
-from lowering.loops import expr
+from lowering.loops import expr, views
 from lowering.loops.arrays import Buffer, Strided
 from lowering.loops.expr import Expr
 from lowering.loops.layout import Sample, stride_along
 from lowering.loops.nest import Loop, arranged
 from passes.shapes import sizes
-from passes.shapes.sizes import Size
 
 # In elements. They were timed on Zen 3.
 _PIECE = 4096  # fills half of the first cache
@@ -50,7 +50,20 @@ class Stages:
     def __call__(self, loop: Loop) -> list[Loop]:
         if loop.may_collide or any(part.op == "scan" for part in expr.parts_of(loop.value)):
             return [loop]
-        return [step for each in self._in_pieces(loop) for step in self._with_tables(each)]
+        steps = (step for each in self._in_pieces(loop) for step in self._with_tables(each))
+        return list(map(self._reading_once, steps))
+
+    def _reading_once(self, loop: Loop) -> Loop:
+        """A few rows that each read all of a large matrix take turns at each part of it."""
+        reductions, variables = _reductions(loop), loop.variables
+        if len(reductions) != 1 or any(_shared_reductions(loop)):
+            return loop
+        load = self._main_load(reductions[0])
+        for at, var in enumerate(variables):
+            if load and var not in load.free and self.typical(var.extent) < _FEW_ROWS:
+                if _count(load.free.difference(variables[:at]), self.typical) >= _LONG:
+                    return dataclasses.replace(loop, variables=(*views.put(variables, at), var))
+        return loop
 
     def _in_pieces(self, loop: Loop) -> list[Loop]:
         """Reductions that elements share get loops of their own, and long ones two."""
@@ -77,22 +90,22 @@ class Stages:
             strides = [stride_along(var, load.args[0], self.typical) for var in over]
             finest = min(filter(None, (self._stride(var, load) for var in rows)), default=None)
             outer = [at for at, stride in enumerate(strides) if finest and stride > finest]
-            if outer and self.typical(_count(over[outer[-1] + 1 :])) < _RUN:
+            if outer and _count(over[outer[-1] + 1 :], self.typical) < _RUN:
                 stride, down = strides[outer[-1]], over[: outer[-1] + 1]
-                is_window = self.typical(_count(load.free)) > 2 * self.typical(load.value.count)
-                if not is_window and estimate(_count(down)) * stride >= 2 * _LONG:
+                is_window = _count(load.free, self.typical) > 2 * self.typical(load.value.count)
+                if not is_window and _count(down, estimate) * stride >= 2 * _LONG:
                     cut = _cut_for(down, max(_STREAMS, _PIECE // stride), estimate, self.typical)
                     return cut and dataclasses.replace(cut, spared=len(over) - len(down))
-        is_surely_long = self.typical(_count(over)) >= _LONG
-        is_few = (self.sample if is_surely_long else self.typical)(_count(rows)) < _FEW_ROWS
-        if is_few and estimate(_count(over)) >= _LONG:
+        is_surely_long = _count(over, self.typical) >= _LONG
+        is_few = _count(rows, self.sample if is_surely_long else self.typical) < _FEW_ROWS
+        if is_few and _count(over, estimate) >= _LONG:
             return _cut_for(over, _PIECE, estimate, self.typical)
         return None
 
     def _main_load(self, reduction: Expr) -> Expr | None:
         over = reduction.args[1:]
         loads = (p for p in expr.parts_of(reduction) if p.op == "load" and p.free & {*over})
-        return max(loads, key=lambda load: self.typical(_count(load.free)), default=None)
+        return max(loads, key=lambda load: _count(load.free, self.typical), default=None)
 
     def _stride(self, var: Expr, load: Expr) -> int:
         return stride_along(var, load.args[0], self.typical)
@@ -130,10 +143,10 @@ class Stages:
 
         A short innermost loop may join the next, once both step through such tables as one.
         """
-        if self.typical(_count(loop.variables)) < _PIECE:
+        if _count(loop.variables, self.typical) < _PIECE:
             return [loop]
         pair, last = loop.variables[-2:], loop.variables[-1:]
-        if len(pair) == 2 and self.typical(_count(last)) < _RUN:
+        if len(pair) == 2 and _count(last, self.typical) < _RUN:
             parts = [
                 p for p in self._repeated(loop, pair) if p.op != "load" or not p.free >= {*pair}
             ]
@@ -151,7 +164,7 @@ class Stages:
             seen.add(part)
             others = [var for var in loop.variables if var not in (*inner, *part.free)]
             is_whole = part.op not in ("linear", "var") and part.free <= {*loop.variables}
-            if is_whole and self.typical(_count(others)) >= _LEAST_REUSE:
+            if is_whole and _count(others, self.typical) >= _LEAST_REUSE:
                 yield part
             else:
                 pending += part.args
@@ -166,7 +179,8 @@ class Stages:
         self, value: Expr, order: Sequence[Expr], origin: Loop, also: Sequence[Expr] = ()
     ) -> tuple[Loop, Expr]:
         over = tuple(var for var in order if var in value.free or var in also)
-        memory = Strided.dense(Buffer(value.dtype, _count(over)), tuple(v.extent for v in over))
+        shape = tuple(var.extent for var in over)
+        memory = Strided.dense(Buffer(value.dtype, sizes.product(shape)), shape)
         return arranged(Loop(over, memory[over], value, origin.nodes), self.typical), memory[over]
 
     def _replaced(self, loop: Loop, replacements: dict[Expr, Expr]) -> Loop:
@@ -176,8 +190,8 @@ class Stages:
         return arranged(dataclasses.replace(loop, value=done[loop.value]), self.typical)
 
 
-def _count(variables: Sequence[Expr] | frozenset[Expr]) -> Size:
-    return sizes.product(var.extent for var in variables)
+def _count(variables: Iterable[Expr], estimate: Sample) -> int:
+    return math.prod(estimate(var.extent) for var in variables)
 
 
 def _reductions(loop: Loop) -> list[Expr]:

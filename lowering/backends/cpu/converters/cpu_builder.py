@@ -111,7 +111,7 @@ class CpuBuilder(LoopBuilder):
         return views.broadcast(given, whole)
 
     def stages(self, loop: Loop) -> list[Loop]:
-        return Stages(self.sample, self.typical, self.large)(loop)
+        return Stages(*map(functools.cache, (self.sample, self.typical, self.large)))(loop)
 
     def launch(
         self,
@@ -196,7 +196,7 @@ class CpuBuilder(LoopBuilder):
         self.folders = folders_for({s.kernel.name for s in self.steps if not isinstance(s, Loop)})
         emitter = Emitter(
             [*self.partition.symbols, *(each.capacity for each in self._caches)],
-            self.typical,
+            functools.cache(self.typical),
             self.vectors.lanes,
             inputs=len(self.inputs),
             outputs=len(self.outputs),

@@ -22,7 +22,7 @@ INLINE vec_packed vec_load_packed_some(const void *from, int64_t count) {
 }
 
 INLINE void vec_store_packed_some(void *to, vec_packed v, int64_t count) {
-  store_first(to, &v, count, BYTE_LANES);
+  STORE_FIRST(to, v, count, BYTE_LANES);
 }
 
 INLINE vec_packed vec_load_packed(const void *from) {

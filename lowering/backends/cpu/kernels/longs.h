@@ -20,7 +20,12 @@ INLINE vec_long longs_of_words(vec_int low, vec_int high) {
 
 INLINE vec_long ints_to_longs(vec_int v) { return longs_of_words(v, v >> 31); }
 INLINE vec_int longs_to_ints(vec_long v) {
+#if defined(ACC_AVX2)  // gcc would cross the halves twice
+  const vec mixed = _mm256_shuffle_ps((vec)v.low, (vec)v.high, 0x88);
+  return (vec_int)_mm256_permute4x64_epi64((__m256i)mixed, 0xd8);
+#else
   return (vec_int)SHUFFLE((vec)v.low, (vec)v.high, LOW_WORDS);
+#endif
 }
 
 INLINE vec_long longs_splat(int64_t x) { return (vec_long){x + (longs){0}, x + (longs){0}}; }

@@ -23,30 +23,34 @@ INLINE void copy_short(void *to, const void *from, int64_t bytes, const int limi
   }
 }
 
-// The first `bytes` of a vector of `size`. AVX2's masked store is slower than this on Zen.
-INLINE void store_first(void *to, const void *whole, int64_t bytes, const int size) {
-  if (__builtin_expect(bytes >= size, 1)) {
-    memcpy(to, whole, size);
-    return;
-  }
-  char items[4 * LANES];  // so that the vector needs no address of its own
-  memcpy(items, whole, size);
-  copy_short(to, items, bytes, size);
-}
+// The first `count` of a vector's `lanes`. AVX2's masked store is slower than this on Zen.
+#define STORE_FIRST(to, v, count, lanes)                                          \
+  do {                                                                            \
+    typedef __typeof__(v + v) unaligned __attribute__((aligned(1), may_alias));   \
+    if (__builtin_expect(count >= lanes, 1)) {                                    \
+      *(unaligned *)(to) = v;                                                     \
+    } else {                                                                      \
+      const __typeof__(v) copy = v; /* so that only this copy needs an address */ \
+      copy_short(to, &copy, count *(sizeof v / lanes), sizeof v);                 \
+    }                                                                             \
+  } while (0)
 
 INLINE void words_store_first(void *to, vec_int v, int64_t count) {
 #if defined(ACC_AVX512)
   ints_store(to, v, count);
 #else
-  store_first(to, &v, 4 * count, sizeof v);
+  STORE_FIRST(to, v, count, LANES);
 #endif
 }
 
 INLINE vec_long longs_load(const int64_t *from, int64_t count) {
   const int32_t *words = (const int32_t *)from;
-  return (vec_long){
-      (longs)ints_load(words, 2 * count),
-      2 * count > LANES ? (longs)ints_load(words + LANES, 2 * count - LANES) : (longs){0}};
+  if (__builtin_expect(count >= LANES, 1)) {
+    return (vec_long){(longs)ints_load(words, LANES), (longs)ints_load(words + LANES, LANES)};
+  }
+  const vec_int high =
+      2 * count > LANES ? ints_load(words + LANES, 2 * count - LANES) : (vec_int){0};
+  return (vec_long){(longs)ints_load(words, 2 * count), (longs)high};
 }
 
 INLINE void longs_store(int64_t *to, vec_long v, int64_t count) {
@@ -113,8 +117,8 @@ INLINE void low_bytes_store(void *to, vec_int v, int64_t count) {
 #if defined(ACC_AVX512)
   if (count < LANES) return _mm512_mask_cvtepi32_storeu_epi8(to, mask_first(count), (__m512i)v);
 #endif
-  const packed8 items = to_packed8(v);
-  store_first(to, &items, count, sizeof items);
+  const packed8 bytes = to_packed8(v);
+  STORE_FIRST(to, bytes, count, LANES);
 }
 
 INLINE void packed16_store(void *to, packed16 items, int64_t count) {
@@ -123,7 +127,7 @@ INLINE void packed16_store(void *to, packed16 items, int64_t count) {
     return _mm512_mask_cvtepi32_storeu_epi16(to, mask_first(count), (__m512i)from_packed16(items));
   }
 #endif
-  store_first(to, &items, 2 * count, sizeof items);
+  STORE_FIRST(to, items, count, LANES);
 }
 
 // x86's own instruction would flush subnormal numbers, which torch keeps.
