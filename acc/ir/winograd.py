@@ -35,6 +35,7 @@ _MOST_INPUT = 8191
 _MOST_WEIGHT = 32767
 _MOST_TOTAL = 2**31 // (_MOST_INPUT + 1)  # of the sizes of a point's weights, so no sum overflows
 _LEAST_FACTOR = 2**-24
+MOST_WHOLE_CHANNELS = 2**31 // (4 * 255 * 9 * 128)  # for the sums of `Int16Filters.whole`
 
 
 def transformed(taps: Tensor, m: int) -> Tensor:
@@ -76,6 +77,14 @@ class Int16Filters(NamedTuple):
             scales.append(finite_scale(step)[:, None])
             point.div_(scales[-1]).round_().nan_to_num_(0)
         return cls(points, torch.stack(scales), factors)
+
+    @classmethod
+    def whole(cls, weight: Tensor) -> Int16Filters:
+        """Of whole numbers, with no rounding: for m = 2, G g G' is in quarters."""
+        points = transformed(4 * weight.flatten(0, 1).flatten(1).mT, 2).unflatten(
+            1, weight.shape[:2]
+        )
+        return cls(points, torch.full_like(points[..., :1], 1 / 4), torch.ones_like(points[0, 0]))
 
     def convolved(self, images: Tensor, padding: Sequence[int]) -> Tensor:
         """Each point of each tile has a scale."""

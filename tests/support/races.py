@@ -24,7 +24,7 @@ def launcher():
 
 
 def check(cases, thread_counts, folder, monkeypatch, *, lanes=8, **options):
-    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")  # it cannot see masked loads and stores
+    standalone.only_sources(monkeypatch, lanes)  # it cannot see masked loads and stores
     model = OddLayers(cases)
     lowered = lower(model, model.inputs, backend="cpu", fallback=False, verify=False)
     command = ["cc", f"-DACC_PORTABLE_LANES={lanes}", "-O0", "-fsanitize=thread"]

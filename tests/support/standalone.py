@@ -6,6 +6,7 @@ import struct
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -20,6 +21,13 @@ _OPENMP = {"parallel": "parallel", "thread_index": "index_of_thread"}
 _OPENMP |= {"thread_count": "count_of_threads"}
 _CALL = {name: name for name in ("threads", "sizes", "offsets", "weights")}
 _CALL |= {"openmp": "&openmp", "seconds": "NULL", "patience": "20"}
+
+
+def only_sources(monkeypatch, lanes):
+    """From now on, models are lowered for so many lanes, and only `run_with` can run them."""
+    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")
+    library = mock.Mock(acc_plan=mock.Mock(return_value=0))
+    monkeypatch.setattr(toolchain.Toolchain, "library", lambda *_: library)
 
 
 def build(lowered, folder, command, *, apart=True, kernels=KERNELS, only=None):

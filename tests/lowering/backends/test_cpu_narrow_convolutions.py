@@ -1,6 +1,5 @@
 """Narrow convolutions on odd sizes and extreme values, in every form, against their ops."""
 
-import dataclasses
 import functools
 import math
 import shutil
@@ -13,9 +12,6 @@ from torch import nn
 from acc import acc_ops
 from lowering import lower, profile
 from lowering.backends.cpu import toolchain
-from lowering.backends.cpu.converters import narrow_convolutions
-from lowering.backends.cpu.converters.cpu_builder import backend
-from lowering.backends.cpu.target import Vectors
 from tests.support import emulation, races, standalone
 from tests.support.odd_layers import OddLayers, extreme_rows, image, narrow
 
@@ -57,29 +53,22 @@ def winograd():
     yield narrow("int8", extreme_images(80), 16, 80, 3, 3, tile=2, **options)
 
 
-def whole(zero, x_shape, w_shape, **window):
+def whole(zero, x_shape, w_shape, **given):
     x, weight = torch.randint(256, x_shape), torch.randint(-128, 128, w_shape).float()
     x[0], weight[0], weight[1] = 255, -128, 127
-    return (lambda x: F.conv2d(x, weight, **window)), x.float() - zero
+    options = {"weight": weight, "stride": (1, 1), "padding": (0, 0), "dilation": (1, 1)} | given
+    return (lambda x: acc_ops.whole_conv2d(input=x, zero=zero, **options)), x.float() - zero
 
 
-def whole_cases(zero):
-    yield whole(zero, (2, 3, 6, 25), (9, 3, 3, 7), stride=2, padding=(1, 3))
-    yield whole(zero, (2, 5, 4, 4), (3, 5, 2, 2), dilation=2, padding=1)
-    yield whole(zero, (2, 131, 1, 3), (19, 131, 1, 1))
+def whole_cases():
+    yield whole(101, (2, 3, 6, 25), (9, 3, 3, 7), stride=(2, 2), padding=(1, 3))
+    yield whole(255, (2, 5, 4, 4), (3, 5, 2, 2), dilation=(2, 2), **PADDED)
+    yield whole(0, (2, 131, 1, 3), (19, 131, 1, 1))
 
 
 def lowered_cases():
-    """A plain convolution stands for the whole sums that quantized models are lowered to."""
-
-    def convert(b, *, input, weight, bias, groups, **window):
-        return narrow_convolutions.whole_sums(b, input, weight, 101, **window)
-
-    model = OddLayers([*direct("bf16"), *direct("int8"), *winograd(), *whole_cases(101)])
-    with pytest.MonkeyPatch.context() as patch:
-        converter = dataclasses.replace(backend.converters[acc_ops.conv2d], convert=convert)
-        patch.setitem(backend.converters, acc_ops.conv2d, converter)
-        return model, lower(model, model.inputs, backend="cpu", fallback=False, verify=False)
+    model = OddLayers([*direct("bf16"), *direct("int8"), *winograd(), *whole_cases()])
+    return model, lower(model, model.inputs, backend="cpu", fallback=False, verify=False)
 
 
 def assert_right(model, lowered):
@@ -99,10 +88,9 @@ def assert_right(model, lowered):
 
 @functools.cache
 def packed_for(lanes, has_dot):
-    """Only its sources and weights are of use: the library is built for this processor."""
-    vectors = Vectors(lanes, 2 if lanes == 8 else 4, {"uint8": 4 if has_dot else 2})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(toolchain.toolchain()), "vectors", vectors)
+        standalone.only_sources(patch, lanes)
+        patch.setitem(toolchain.toolchain().vectors.speedups, "uint8", 4 if has_dot else 2)
         return lowered_cases()
 
 
@@ -161,6 +149,15 @@ def test_the_longest_sums_do_not_overflow():
     results = lower(model, model.inputs, fallback=False, verify=False)(*model.inputs)
     for (x, weight, _), result in zip(cases, results, strict=True):
         torch.testing.assert_close(result, F.conv2d(x, weight), rtol=5e-3, atol=0)
+
+
+def test_whole_sums_are_exact_by_winograds_algorithm_too():
+    model = OddLayers([whole(128, (2, 96, 13, 14), (96, 96, 3, 3), **PADDED)])
+    model.inputs[0][0][0][0] //= 4  # which keeps the largest sums under 2^22
+    lowered = lower(model, model.inputs, fallback=False, verify=False)
+    assert torch.equal(*lowered(*model.inputs), *model(*model.inputs))
+    names = {kernel.name for kernel in profile(lowered, model.inputs, repeat=1).kernels}
+    assert ("winograd_int16" in names) == (1 <= toolchain.toolchain().vectors.speedups["int16"] < 2)
 
 
 def error(actual, expected):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from acc import acc_ops as ops
 from acc.ir import encodings, filters
-from acc.ir.winograd import Int16Filters
+from acc.ir.winograd import MOST_WHOLE_CHANNELS, Int16Filters
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.converters import costs, layers
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
@@ -24,6 +24,7 @@ from passes.core import analysis
 from passes.core.builder import env_of
 from passes.core.rewrite import require
 from passes.shapes.inference import shape_of
+from passes.shapes.sizes import Shape
 
 _CODES = {"bf16": torch.bfloat16, "int16": torch.int16, "int8": torch.int8}
 _HEADER_ROWS = {"bf16": 0, "int16": 1, "int8": 2}
@@ -37,10 +38,8 @@ _ROUNDING, _SCALING, _BARE_SCALING = 8, 7, 2
 
 def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     """The batch size has no say, or an image's result would depend on what it was sent with."""
-    name, speedups = (
-        "bf16" if precision == "bf16" else "int8",
-        toolchain.toolchain().vectors.speedups,
-    )
+    name = "bf16" if precision == "bf16" else "int8"
+    speedups = toolchain.toolchain().vectors.speedups
     speedup = speedups["bf16" if name == "bf16" else "uint8"]
     require(speedup > 1, f"this processor has no instruction for {name}")
     refusal = _fits_the_kernels(layer, name)
@@ -51,16 +50,23 @@ def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     height, width = _in_2d([env.sample(size) or 1 for size in shape_of(layer)[-len(kernel) :]])
     stride = math.prod(layer.kwargs["stride"])
     shape = costs.Convolution(1, height, width, channels, out_channels, _in_2d(kernel), stride)
-    direct = costs.Arithmetic(speedup, _CODES[name].itemsize, _step(name), _ROUNDING, _SCALING)
-    winograd = costs.Arithmetic(speedups["int16"], 2, 1, _ROUNDING, _BARE_SCALING)
-    has_tiles = _fits_winograd(layer)
-    narrow = shape.costs(direct, winograd if has_tiles else None)
+    has_tiles = _fits_winograd((out_channels, channels, *kernel), layer.kwargs)
+    narrow = _costs(shape, name, speedup, has_tiles)
     wide = shape.costs(costs.FP32, costs.FP32 if has_tiles else None)
     why = (
         "Winograd's algorithm is faster" if costs.cheapest(wide) else "it has few inputs or outputs"
     )
     require(min(narrow.values()) * _WORTHWHILE < min(wide.values()), why)
     return {"format": name} | ({"tile": tile} if (tile := costs.cheapest(narrow)) else {})
+
+
+def _costs(
+    shape: costs.Convolution, format: str, speedup: float, has_tiles: bool
+) -> dict[int, float]:
+    direct = costs.Arithmetic(speedup, _CODES[format].itemsize, _step(format), _ROUNDING, _SCALING)
+    in_int16 = toolchain.toolchain().vectors.speedups["int16"]
+    winograd = costs.Arithmetic(in_int16, torch.int16.itemsize, 1, _ROUNDING, _BARE_SCALING)
+    return shape.costs(direct, winograd if has_tiles else None)
 
 
 def _in_2d(along_axes: Sequence[Any]) -> tuple[Any, Any]:
@@ -72,11 +78,10 @@ def _step(format: str) -> int:
     return filters.STEP // _CODES[format].itemsize
 
 
-def _fits_winograd(layer: fx.Node) -> bool:
-    out_channels, channels, *kernel = shape_of(analysis.argument(layer, "weight"))
-    window = kernel, [*layer.kwargs["stride"]], [*layer.kwargs["dilation"]]
-    lanes = toolchain.toolchain().vectors.lanes
-    return window == ([3, 3], [1, 1], [1, 1]) and channels % lanes == out_channels % lanes == 0
+def _fits_winograd(weight: Shape, window: Mapping[str, Any]) -> bool:
+    out_channels, channels, *kernel = weight
+    is_plain = (*kernel, *window["stride"], *window["dilation"]) == (3, 3, 1, 1, 1, 1)
+    return is_plain and math.gcd(channels, out_channels) % toolchain.toolchain().vectors.lanes == 0
 
 
 def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:
@@ -85,7 +90,7 @@ def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:
         return "it has groups"
     if format not in ("bf16", "int8"):
         return f"{format} is for linear layers"
-    if layer.kwargs.get("tile") and not _fits_winograd(layer):
+    if layer.kwargs.get("tile") and not _fits_winograd(shape, layer.kwargs):
         return "Winograd's algorithm does not fit it"
     if format == "int8" and math.prod(shape[1:]) > _MOST_DEPTH:
         return "its sums could overflow"
@@ -127,10 +132,11 @@ def _whole_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
     return _packed(weight, weight.new_ones(len(weight)), format, run, panel)
 
 
-def _winograd_panels(weight: Tensor, format: str, m: int, panel: int) -> Tensor:
-    codes, scale, factors = Int16Filters.of(
-        encodings.encoded(format, weight).decoded(weight.shape), m
-    )
+def _winograd_panels(weight: Tensor, format: str | None, m: int, panel: int) -> Tensor:
+    """With no format, the weights are whole."""
+    if format:
+        rounded = encodings.encoded(format, weight).decoded(weight.shape)
+    codes, scale, factors = Int16Filters.of(rounded, m) if format else Int16Filters.whole(weight)
     points = torch.cat([scale.view(torch.int32), codes.to(torch.int16).view(torch.int32)], 2)
     panels = _panels(points.transpose(0, 1).flatten(1), panel)
     return torch.cat(
@@ -160,7 +166,8 @@ def _convolved(
     if tile:
         name, points = "winograd_int16", (tile + 2) ** 2
         words = channels + -channels % _LINE + columns * points * (1 + channels // 2)
-        packed = b.derived((words,), torch.int32, _winograd_panels, weight, format, tile, panel)
+        stored = format if zero is None else None
+        packed = b.derived((words,), torch.int32, _winograd_panels, weight, stored, tile, panel)
     else:
         name, run = f"conv_{format}", kernel[-1] if window["dilation"][-1] == 1 else 1
         steps = math.prod(kernel) // run * -(-run * channels // _step(format))
@@ -210,7 +217,17 @@ def _convolution(
 
 
 def whole_sums(b: CpuBuilder, input: Array, weight: Array, zero: int, **window: Any) -> Array:
-    """The exact convolution, with one group, of floats that are whole numbers: inputs from `-zero`
-    to `255 - zero`, and weights from -128 to 127. Like torch's, its sums wrap at 32 bits."""
-    format = "int8" if b.vectors.speedups["uint8"] == _WHOLE_WORD else "int16"
-    return _convolved(b, input, weight, format, window, zero=zero)
+    """The convolution, with one group, of floats that are whole numbers: inputs from `-zero` to
+    `255 - zero`, and weights from -128 to 127. Like torch's, its sums wrap at 32 bits. They are
+    exact, except that Winograd's are rounded as floats once they pass 2^22."""
+    speedups, (out_channels, channels, *_) = b.vectors.speedups, weight.shape
+    if speedups["uint8"] == _WHOLE_WORD:
+        return _convolved(b, input, weight, "int8", window, zero=zero)
+    tile = 0
+    if _fits_winograd(weight.shape, window) and channels <= MOST_WHOLE_CHANNELS:
+        sides = zip(input.shape[-2:], window["padding"], strict=True)
+        height, width = (b.sample(side) + 2 * padding - 2 for side, padding in sides)
+        shape = costs.Convolution(1, height, width, channels, out_channels)
+        each = _costs(shape, "int16", speedups["int16"], has_tiles=True)
+        tile = 2 if each.get(2, math.inf) < each[0] else 0
+    return _convolved(b, input, weight, "int16", window, tile=tile, zero=zero)
