@@ -15,6 +15,7 @@ from lowering.artifact import archive
 from lowering.artifact.recipe import Recipe, Settings
 from lowering.build.pipeline import progress
 from lowering.kit.backend import Backend
+from lowering.kit.forking import threads_that_exist
 from lowering.runtime import making
 from lowering.runtime.adaptive import stand_in
 from lowering.runtime.adaptive.module_site import Optimization, plain
@@ -168,6 +169,7 @@ def load(
     """
     classes = arguments.classes("types", types)
     progress.info("reading %s", path)
-    recipe = archive.read(path, classes, backend, edit_passes)
+    with threads_that_exist():
+        recipe = archive.read(path, classes, backend, edit_passes)
     with archive.blamed(path):
         return LoweredModule(rebuilt(recipe))

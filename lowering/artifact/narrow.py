@@ -25,7 +25,7 @@ from passes.optimize.narrowing import formats_of
 _FORMATS = ("fp16", "bf16", "int8", "int4")  # the most exact first
 _SMALL = 1 / 4  # of a matrix: what else may follow from it, such as a corrected bias, and be saved
 
-_Ways = dict[int, tuple[fx.Node, tuple[Step, ...]]]  # by a matrix's id: a fold, and the way back
+_Way = tuple[fx.Node, tuple[Step, ...]]  # a fold, and the steps from it to some rows of a matrix
 
 
 def write(
@@ -48,8 +48,7 @@ def write(
     rounded = {
         key: {
             "like": writer.plain(metadata.describe(writer.tensors[key])),
-            "fold": fingerprints[ways[at][0]],
-            "steps": writer.value(ways[at][1]),
+            "blocks": [[fingerprints[node], writer.value(steps)] for node, steps in ways[at]],
         }
         for at, key in keys.items()
     }
@@ -66,13 +65,15 @@ def _taken(graph: fx.Graph) -> Iterator[fx.Node]:
             yield node
 
 
-def _dispensable(sources: Mapping[fx.Node, list[Any]], weights: Weights) -> _Ways:
-    ways: _Ways = {}
+def _dispensable(sources: Mapping[fx.Node, list[Any]], weights: Weights) -> dict[int, list[_Way]]:
+    """By its id, how each matrix that need not be saved can be had again."""
+    blocks: dict[tuple[int, int], dict[range, _Way]] = {}
     for format in _FORMATS:
         for node in (node for node in sources if format in formats_of(node)):
-            for matrix, steps in unfoldings(node, weights) if analysis.is_constant(node) else ():
-                if _would_shrink(matrix, format):
-                    ways.setdefault(id(matrix), (node, steps))
+            found = unfoldings(node, weights) if analysis.is_constant(node) else ()
+            for matrix, rows, steps in (each for each in found if _would_shrink(each[0], format)):
+                blocks.setdefault((id(matrix), len(matrix)), {}).setdefault(rows, (node, steps))
+    ways = {at: way for (at, count), each in blocks.items() if (way := _cover(each, count))}
     besides: dict[int, float] = Counter()
     for node, tensors in sources.items():
         is_known = analysis.is_constant(node) and metadata.is_tensor(node)
@@ -81,6 +82,15 @@ def _dispensable(sources: Mapping[fx.Node, list[Any]], weights: Weights) -> _Way
             for tensor in (each for each in tensors if id(each) in ways):
                 besides[id(tensor)] += count / tensor.numel()
     return {at: way for at, way in ways.items() if besides[at] <= _SMALL}
+
+
+def _cover(blocks: Mapping[range, _Way], count: int) -> list[_Way] | None:
+    """Those that make up `count` rows, in order."""
+    ways, start = [], 0
+    while rows := next((rows for rows in blocks if rows.start == start), None):
+        ways.append(blocks[rows])
+        start = rows.stop
+    return ways if start == count else None
 
 
 def _would_shrink(matrix: Tensor, format: str) -> bool:
@@ -105,11 +115,12 @@ def read(saved: Any, reader: Reader) -> None:
     """Gives `reader` the weights that the file lacks."""
     folds = {name: _read_fold(entry, reader) for name, entry in saved["folds"].items()}
     for key, entry in saved["weights"].items():
-        like, steps = _on_meta(reader.plain(entry["like"])), reader.value(entry["steps"])
-        fold = typed(folds[entry["fold"]], encodings.Decoded)
-        if like.numel() > fold.numel() or any(step[0] not in STEPS for step in steps):
-            raise ValueError(f"{key!r:.40} cannot be made from its fold")
-        reader.tensors[key] = Rounded(like, key, folds, entry["fold"], steps)
+        like = _on_meta(reader.plain(entry["like"]))
+        blocks = [(fold, reader.value(steps)) for fold, steps in entry["blocks"]]
+        room = sum(typed(folds[fold], encodings.Decoded).numel() for fold, _ in blocks)
+        if like.numel() > room or any(step[0] not in STEPS for _, way in blocks for step in way):
+            raise ValueError(f"{key!r:.40} cannot be made from its folds")
+        reader.tensors[key] = Rounded(like, key, folds, blocks)
 
 
 def _read_fold(entry: Any, reader: Reader) -> Tensor:

@@ -1,4 +1,4 @@
-"""The way back from a layer's folded weight to each of the model's matrices that is whole in it."""
+"""The way back from a layer's folded weight to the rows of the model's matrices that are in it."""
 
 from __future__ import annotations
 
@@ -21,12 +21,24 @@ _LEAST_FACTOR = 1e-20  # a smaller one may have wiped out what it scaled
 
 def unfoldings(
     node: fx.Node, weights: Weights, steps: tuple[Step, ...] = ()
-) -> Iterator[tuple[Tensor, tuple[Step, ...]]]:
-    if node.op == "get_attr":
-        yield weights.sources(Weight(node))[0], steps
+) -> Iterator[tuple[Tensor, range, tuple[Step, ...]]]:
+    if rows := _rows_of_a_matrix(node):
+        yield weights.sources(Weight(node))[0], rows, steps
     for operand, more in _inverses(node, weights):
         if analysis.dtype_of(operand) in (torch.float32, torch.bfloat16, torch.float16):
             yield from unfoldings(operand, weights, (*steps, *more))
+
+
+def _rows_of_a_matrix(node: fx.Node) -> range | None:
+    """Those that a node is. `nn.MultiheadAttention` has three layers in one matrix."""
+    if node.op == "get_attr":
+        return range(sum(shape_of(node)[:1]))
+    whole, index = argument(node, "input"), argument(node, "idx")
+    if is_call(node, ops.slice_tensor) and argument(node, "dim") in (0, -len(shape_of(node))):
+        index = slice(argument(node, "start"), argument(node, "stop"))
+    if not isinstance(index, slice) or index.step is not None or node.all_input_nodes != [whole]:
+        return None
+    return range(shape_of(whole)[0])[index] if whole.op == "get_attr" else None
 
 
 def _inverses(node: fx.Node, weights: Weights) -> Iterator[tuple[Any, list[Step]]]:

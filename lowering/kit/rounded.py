@@ -17,6 +17,7 @@ from torch import Tensor
 from acc.torch_private.on_demand import OnDemand, real
 
 Step = tuple[Any, ...]  # a name in STEPS, and its arguments
+Block = tuple[str, Sequence[Step]]  # a fold, and the way from it to some rows of a weight
 STEPS: dict[str, Callable[..., Tensor]] = {
     "narrow": Tensor.narrow,
     "reshape": Tensor.reshape,
@@ -27,19 +28,23 @@ STEPS: dict[str, Callable[..., Tensor]] = {
 
 
 class Rounded(OnDemand):
-    """`steps` lead to it from `folds[fold]`. `key` stands for it in fingerprints."""
+    """It is made of `blocks` of rows. `key` stands for it in fingerprints."""
 
     def __init__(
-        self, like: Tensor, key: str, folds: Mapping[str, Tensor], fold: str, steps: Sequence[Step]
+        self, like: Tensor, key: str, folds: Mapping[str, Tensor], blocks: Sequence[Block]
     ) -> None:
-        self.key, self.folds, self._fold, self._steps = key, folds, fold, steps
+        self.key, self.folds, self._blocks = key, folds, blocks
 
     def make(self) -> Tensor:
         with torch.inference_mode(False):
-            values = real(self.folds[self._fold]).float()
-            for name, *arguments in self._steps:
-                values = STEPS[name](values, *arguments)
+            values = torch.cat([self._unfolded(*block) for block in self._blocks])
             return torch.empty_like(self.on_meta(), device="cpu").copy_(values)
 
+    def _unfolded(self, fold: str, steps: Sequence[Step]) -> Tensor:
+        values = real(self.folds[fold]).float()
+        for name, *arguments in steps:
+            values = STEPS[name](values, *arguments)
+        return values
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Rounded, (self.on_meta(), self.key, self.folds, self._fold, self._steps)
+        return Rounded, (self.on_meta(), self.key, self.folds, self._blocks)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc.ir import metadata
+from acc.ir import metadata, rounding
 from acc.torch_private.on_demand import real
 from lowering.kit.rounded import Rounded
 from passes.optimize.narrowing import formats_of
@@ -71,7 +71,7 @@ class Weights:
     def saved(self, weight: Weight) -> Tensor | None:
         """What a file holds of it, if it is made from weights that the file lacks."""
         rounded = [each for each in self.sources(weight) if isinstance(each, Rounded)]
-        if not rounded or not metadata.is_tensor(weight.node):
+        if not rounded or rounding.is_off() or not metadata.is_tensor(weight.node):
             return None
         fold = rounded[0].folds.get(self.fingerprint(weight, {id(x): x.key for x in rounded}))
         fits = fold is not None and (fold.shape, fold.dtype) == (weight.shape, weight.dtype)

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad
 from acc.arguments import usage_error
 from acc.calls import autocast
 from acc.errors import GuardError
+from acc.ir import rounding
 from acc.ir.registry import activated, active
 from acc.ir.source import Source
 from acc.torch_private import Convertible, ambient
@@ -78,6 +79,8 @@ class LoweredModule(Convertible):
                 self._check_stand_ins(found.tensors)
         if ambient.is_intercepted() and self._must_show_its_ops(found.tensors):
             return self._run_in_pytorch(args, kwargs)
+        if ambient.is_transformed() or rounding.is_off():  # ops mean something else meanwhile
+            return self._run_in_pytorch(args, kwargs)
         return variant.run(self._program(), inputs, found)
 
     def _run_in_pytorch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -114,12 +117,13 @@ class LoweredModule(Convertible):
         Under a `precision`, narrow layers' weights are saved narrow, unless `full_weights` is set.
         """
         recipe, code = self._recipe_now(), self._variant.code
-        if full_weights and any(isinstance(each, Rounded) for each in recipe.objects.values()):
+        is_rounded = any(isinstance(each, Rounded) for each in recipe.objects.values())
+        if full_weights and is_rounded:
             raise usage_error(
                 "the full weights cannot be saved: the model's file had only narrow ones",
                 "first refit it with the model's state dict",
             )
-        is_narrow = recipe.settings.precision is not None and not full_weights
+        is_narrow = is_rounded or (recipe.settings.precision is not None and not full_weights)
         with threads_that_exist(), autocast.switched(autocast.settings(), on=False):
             archive.write(path, recipe, code.changing, code.built.optimized if is_narrow else None)
 

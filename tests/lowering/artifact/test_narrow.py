@@ -2,12 +2,18 @@
 
 import copy
 import pickle
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from acc.agreement.float64 import InFloat64
 from acc.errors import ArchiveError, UsageError
 from lowering import load, lower
 from tests.support.forging import forged
@@ -71,6 +77,13 @@ def test_it_is_small_and_gives_the_same_bits(options, share, tmp_path):
     assert again.read_bytes() == small.read_bytes()
 
 
+def test_a_file_of_format_2_still_opens():
+    """Never write this file again. It has every encoding that a precision gives."""
+    loaded = load(Path(__file__).with_name("format_2.acc"))
+    expected = torch.tensor([0.4131, 0.6936, 0.8128, 0.4473, 0.2888, 0.5568])
+    assert error(loaded(torch.arange(64 * 81.0).sin().view(1, 64, 9, 9)), expected) < 0.03
+
+
 def test_it_refits_whole_and_in_part(saved, tmp_path):
     model, lowered, path = saved
     loaded, other = load(path), copy.deepcopy(model)
@@ -91,6 +104,43 @@ def test_other_passes_round_the_weights_again_and_say_so(saved):
         loaded = load(path, edit_passes=lambda passes: passes.remove("merge_linears"))
     assert loaded.report.error is None
     assert error(loaded(IDS), model(IDS)) < 0.05
+
+
+def test_it_can_be_lowered_and_saved_inside_another_model(saved, tmp_path):
+    loaded = load(saved[2])
+    outer = lower(lambda ids: loaded(ids).neg(), IDS)
+    outer.save(tmp_path / "outer.acc")
+    assert torch.equal(load(tmp_path / "outer.acc")(IDS), outer(IDS))
+    assert error(outer(IDS), -loaded(IDS)) < 1e-3
+    with InFloat64():  # whose copies of tensors native code must not be pointed at
+        assert error(loaded(IDS), -outer(IDS)) < 0.05
+
+
+def test_a_forked_child_loads_and_saves_it(saved, tmp_path):
+    program = """
+import os, signal, sys, torch
+from lowering import load
+torch.set_num_threads(2)
+torch.ones(1 << 20).sin()
+if os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+signal.alarm(200)
+load(sys.argv[1]).save(sys.argv[2])
+"""
+    subprocess.run([sys.executable, "-c", program, saved[2], tmp_path / "again.acc"], check=True)
+    assert (tmp_path / "again.acc").read_bytes() == saved[2].read_bytes()
+
+
+def test_layers_that_are_rows_of_one_matrix_are_narrow_too(tmp_path):
+    model, call = nn.TransformerDecoderLayer(96, 2, 96).eval(), list(torch.randn(2, 3, 1, 96))
+    lowered = lower(model, call, precision="int8")
+    lowered.save(tmp_path / "m.acc")
+    stored = safetensors.torch.load(zipfile.ZipFile(tmp_path / "m.acc").read("weights.safetensors"))
+    assert [key for key in stored if "in_proj_weight" in key] == []
+    assert torch.equal(load(tmp_path / "m.acc")(*call), lowered(*call))
+    with pytest.warns(UserWarning, match="rounded twice"):
+        other = load(tmp_path / "m.acc", edit_passes=lambda passes: passes.remove("merge_linears"))
+    assert error(other(*call), model(*call)) < 0.02
 
 
 def test_a_weight_that_a_fold_wipes_out_or_a_call_reads_stays_whole(tmp_path):
@@ -119,7 +169,9 @@ def a_fold(graph):
         lambda graph: a_fold(graph)["encodings"].clear(),
         lambda graph: a_fold(graph)["like"]["type"].update(shape=[8201, 128]),
         lambda graph: a_fold(graph)["like"]["type"].update(shape=[1, 1 << 30]),
-        lambda graph: graph["narrow"]["weights"]["first.weight"].update(steps=[["numpy"]]),
+        lambda graph: graph["narrow"]["weights"]["first.weight"]["blocks"][0][1]["tuple"].append(
+            ["t"]
+        ),
         lambda graph: graph["narrow"]["weights"].pop("first.weight"),
     ],
 )
