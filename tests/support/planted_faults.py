@@ -64,7 +64,7 @@ def scores():
 
 
 def pooled():
-    return lambda x, mask: (x * mask).sum(1), [torch.randn(4, 16), torch.ones(4, 16)]
+    return lambda x, mask: (x * mask).sum(1), [torch.randn(4, 16), torch.ones(4, 16).long()]
 
 
 def rows():

@@ -77,6 +77,7 @@ def test_each_planted_fault_is_caught_and_blamed_on_the_users_line(acc, tmp_path
     for row, op in zip(rows.values(), ("masked_fill", "mul", "linear", "mul"), strict=True):
         assert row["detail"].startswith(f"{op} is wrong in the backend")
         assert f"at {planted_faults.__file__}:" in row["detail"]
+    assert "on a mask that hides the end:" in rows["a mask that is ignored"]["detail"]
     assert "on batch = 9:" in rows["wrong above batch 8"]["detail"]
     assert "def layer():" in rows["wrong above batch 8"]["detail"]
 
