@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -74,7 +73,7 @@ def _dispensable(sources: Mapping[fx.Node, list[Any]], weights: Weights) -> dict
             for matrix, rows, steps in (each for each in found if _would_shrink(each[0], format)):
                 blocks.setdefault((id(matrix), len(matrix)), {}).setdefault(rows, (node, steps))
     ways = {at: way for (at, count), each in blocks.items() if (way := _cover(each, count))}
-    besides: dict[int, float] = Counter()
+    besides: dict[int, float] = dict.fromkeys(ways, 0)
     for node, tensors in sources.items():
         is_known = analysis.is_constant(node) and metadata.is_tensor(node)
         if not (is_known and formats_of(node)):

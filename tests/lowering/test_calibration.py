@@ -8,6 +8,7 @@ import pickle
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -304,3 +305,22 @@ def test_the_command_line_takes_both(tmp_path, monkeypatch):
     refused = CliRunner().invoke(main, [*words, "--calibration", "16x64"])
     assert refused.exit_code == 2
     assert "neither a file of tensors nor a folder" in refused.output
+
+
+def test_a_calibrated_model_follows_its_adapters():
+    config = peft.LoraConfig(r=4, target_modules=["1"], init_lora_weights=False)
+    eager, known = peft.get_peft_model(offset(), config).eval(), calls(2)
+    model = optimize(copy.deepcopy(eager), precision="int4", calibration=known)
+    assert errors(model, eager, known).max() < 0.1
+    with model.disable_adapter():
+        assert errors(model, eager, known).min() > 0.1
+        with eager.disable_adapter():
+            assert errors(model, eager, known).max() < 0.1
+    model.merge_adapter()
+    assert errors(model, eager, known).max() < 0.1
+    assert stats(model).eager_calls == 0
+
+
+def test_max_error_widens_an_embedding_too():
+    model, ids = nn.Embedding(1 << 14, 64), torch.arange(50)
+    assert formats(lower(model, ids, precision="int8", max_error=0.003)) == ["bf16"]
