@@ -36,8 +36,8 @@ def _convolved(
         is_pointwise = weight.shape[2:].numel() == 1 and not any(window["padding"])
         x = filters.int8_inputs(input, (-1 - axes,) if is_pointwise else tuple(range(-1 - axes, 0)))
         sums = convolve(x.codes, parts.codes.to(input.dtype), **window)
-        places = [slice(None, None, stride) for stride in window["stride"]]
-        product = sums * parts.scale.view(channels) * x.scale[(..., *places)]
+        places: Any = (..., *(slice(None, None, stride) for stride in window["stride"]))
+        product = sums * parts.scale.view(channels) * x.scale[places]
     return product if bias is None else product + bias.view(channels)
 
 

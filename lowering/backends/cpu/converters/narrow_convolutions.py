@@ -48,7 +48,7 @@ def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     out_channels, channels, *kernel = shape_of(analysis.argument(layer, "weight"))
     env = env_of(layer.graph.owning_module)
     height, width = _in_2d([env.sample(size) or 1 for size in shape_of(layer)[-len(kernel) :]])
-    stride = math.prod(layer.kwargs["stride"])
+    stride = math.prod(analysis.argument(layer, "stride"))
     shape = costs.Convolution(1, height, width, channels, out_channels, _in_2d(kernel), stride)
     has_tiles = _fits_winograd((out_channels, channels, *kernel), layer.kwargs)
     narrow = _costs(shape, name, speedup, has_tiles)
@@ -94,7 +94,8 @@ def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:
         return "Winograd's algorithm does not fit it"
     if format == "int8" and math.prod(shape[1:]) > _MOST_DEPTH:
         return "its sums could overflow"
-    if format == "int8" and layer.kwargs["dilation"][-1] > 1 and shape[1] % filters.STEP:
+    is_dilated = analysis.argument(layer, "dilation")[-1] > 1
+    if format == "int8" and is_dilated and shape[1] % filters.STEP:
         return f"it is dilated, and its inputs are no multiple of {filters.STEP}"
     return None
 
@@ -134,9 +135,11 @@ def _whole_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
 
 def _winograd_panels(weight: Tensor, format: str | None, m: int, panel: int) -> Tensor:
     """With no format, the weights are whole."""
-    if format:
+    if format is None:
+        codes, scale, factors = Int16Filters.whole(weight)
+    else:
         rounded = encodings.encoded(format, weight).decoded(weight.shape)
-    codes, scale, factors = Int16Filters.of(rounded, m) if format else Int16Filters.whole(weight)
+        codes, scale, factors = Int16Filters.of(rounded, m)
     points = torch.cat([scale.view(torch.int32), codes.to(torch.int16).view(torch.int32)], 2)
     panels = _panels(points.transpose(0, 1).flatten(1), panel)
     return torch.cat(
