@@ -139,3 +139,24 @@ def test_a_write_to_some_rows_touches_no_others():
     with torch.profiler.profile(profile_memory=True) as profile:
         fast(table, at, rows)
     assert max(event.cpu_memory_usage for event in profile.events()) < table.nbytes / 100
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_few_queries_attend_to_any_number_of_keys(dtype, threads):
+    def attend(queries, keys, values, mask):
+        return [
+            F.scaled_dot_product_attention(q, keys.float(), values.float(), mask, enable_gqa=True)
+            for q in queries
+        ]
+
+    def call(length):
+        queries = [torch.randn(2, heads, n, 32) for heads, n in [(3, 1), (6, 1), (21, 1), (6, 4)]]
+        keys, values = (torch.randn(2, 3, length, depth).to(dtype) for depth in (32, 80))
+        return [queries, keys, values, torch.rand(2, 1, 1, length) > 0.3]
+
+    length = torch.export.Dim("length")
+    dims = {"keys": {2: length}, "values": {2: length}, "mask": {3: length}}
+    fast = lower(attend, call(9), dynamic_shapes=dims, fallback=False)
+    for count, length in enumerate((1, 2, 63, 64, 65, 200, 700), 1):
+        threads(count)
+        assert_close(fast(*(given := call(length))), attend(*given), **CLOSE)

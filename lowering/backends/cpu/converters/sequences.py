@@ -48,7 +48,9 @@ def _stored_dtype(node: Any) -> torch.dtype:
     """Few queries read a 16-bit cache where it is. Widening it would cost more than they do."""
     queries, operands = shape_of(node)[-2], (node.kwargs["key"], node.kwargs["value"])
     is_few = sizes.is_static(queries) and queries <= NUMBERS["ACC_FEW_QUERIES"]
-    if is_few and all(analysis.is_call(each, ops.to_dtype) for each in operands):
+    depths = (shape_of(each)[-1] for each in operands)
+    is_whole = all(sizes.is_static(depth) and depth % 16 == 0 for depth in depths)  # in vectors
+    if is_few and is_whole and all(analysis.is_call(each, ops.to_dtype) for each in operands):
         key, value = (analysis.dtype_of(each.kwargs["input"]) for each in operands)
         return key if key == value and key in _STORAGES else torch.float32
     return torch.float32

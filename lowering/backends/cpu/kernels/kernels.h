@@ -155,7 +155,8 @@ typedef struct {
   acc_view output;             // [batch][position][head][feature]
   int64_t batch, heads, key_heads, value_heads, queries, keys, depth, value_depth;
   float scale;
-  int storage;  // of the keys and values: fp32, unless the queries are few
+  int storage;  // of the keys and values: fp32, unless the queries are few and 16 divides the
+                // depths
   int is_causal;
   int mask_hides;    // a score under -inf is -inf, even if it is NaN
   int empty_is_nan;  // and not 0: the result for a query that sees no key
