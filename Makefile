@@ -30,3 +30,4 @@ bench: .venv/peers
 	$(BIN)/python tools/race.py --chart docs/race.svg
 	$(BIN)/python -m tools.race_bits
 	$(BIN)/python -m tools.race_generate
+	$(BIN)/python -m tools.race_export

@@ -76,11 +76,12 @@ class Toolchain:
         """Plain code runs on any processor of the architecture."""
         return _run(*((*self.compiler, *FLAGS) if is_plain else self.command), *arguments)
 
-    def symbols(self, objects: Iterable[Path]) -> list[tuple[Path, str, bool]]:
-        """For each global name in each file, whether the file defines it."""
+    def symbols(self, objects: Iterable[Path]) -> tuple[set[str], set[str]]:
+        """The global names that these files define, and the others that they use."""
         program = self.run("-print-prog-name=nm").strip()
-        lines = re.findall(r"(?m)^(.*): (\S+) (\w)", _run(program, "-gPA", *objects))
-        return [(Path(file), name, kind != "U") for file, name, kind in lines]
+        listed = re.findall(r"(?m)^(\w+) (\w)\b", _run(program, "-gP", *objects))
+        defined = {name for name, kind in listed if kind != "U"}
+        return defined, {name for name, _ in listed} - defined
 
     def library(self, loops: str, steps: str, folders: Sequence[Path] = ()) -> ctypes.CDLL:
         """Compile generated code, link it with the kernels, and load it."""
@@ -117,23 +118,24 @@ class Toolchain:
 @functools.lru_cache(4)
 def kernel_objects(tools: Toolchain, folder: Path, sources: Path = KERNELS) -> dict[str, bytes]:
     """The hand-written kernels by their names in that cache, built once for each machine."""
-
-    def built(source: Path) -> tuple[str, bytes]:
-        def build(out: Path) -> None:
-            _run(*tools.command, "-c", source, "-o", out)
-
-        name = f"{source.stem}-{tools.identity}.o"
-        return name, cached(folder / name, build, Path.read_bytes)
-
     # `optimize` would otherwise wait for the same failure in each submodule.
     if (failure := _failures.get((tools, folder, sources))) and time.monotonic() < failure[0]:
         raise copy.copy(failure[1])
     try:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
+            built = functools.partial(kernel_object, tools, folder)
             return dict(pool.map(built, sorted(sources.glob("*.c"))))
     except BuildError as error:
         _failures[tools, folder, sources] = time.monotonic() + _SECONDS_TO_RETRY, copy.copy(error)
         raise
+
+
+def kernel_object(tools: Toolchain, folder: Path, source: Path) -> tuple[str, bytes]:
+    def build(out: Path) -> None:
+        tools.run("-c", source, "-o", out)
+
+    name = f"{source.stem}-{tools.identity}.o"
+    return name, cached(folder / name, build, Path.read_bytes)
 
 
 def _loaded(path: Path) -> ctypes.CDLL:

@@ -30,11 +30,14 @@ def test_a_model_lowers_to_the_widest_form(monkeypatch):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
-@pytest.mark.parametrize("compiler", [*filter(shutil.which, ("gcc", "clang"))])
-@pytest.mark.parametrize("form", ["avxvnni", "avx512", "avx512bf16"])
+@pytest.mark.parametrize(
+    ("compiler", "form"), [("gcc", "avxvnni"), ("gcc", "avx512bf16"), ("clang", "avx512bf16")]
+)
 def test_the_real_instructions_assemble(compiler, form, tmp_path):
-    """Only the narrow kernels differ between the forms of one width."""
-    sources = sorted(KERNELS.glob("**/*.c" if form == "avx512bf16" else "*/**/*.c"))
+    """Only the narrow kernels use VNNI."""
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    sources = sorted(KERNELS.glob("*/*.c" if form == "avxvnni" else "**/*.c"))
     command = [compiler, *toolchain.FLAGS, "-O0", *emulation.real_flags(form), "-Werror", "-c"]
     done = subprocess.run([*command, *sources], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

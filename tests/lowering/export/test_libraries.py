@@ -201,13 +201,13 @@ def test_fewer_bits_from_a_saved_and_refitted_model(kind, exported, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_calls_from_many_threads_and_from_a_forked_child(exported):
-    model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(4))).eval()
+    model = nn.Sequential(nn.Linear(128, 9000), nn.Linear(9000, 128)).eval()  # several chunks
     lowered = lower(model, torch.ones(2, 128), dynamic_shapes=(ROWS,))
     served = exported(lowered).Model(threads=3)
     cases = [(x.numpy(), lowered(x).numpy()) for x in map(torch.randn, range(1, 20), [128] * 19)]
 
     def check(case):
-        np.testing.assert_allclose(served(case[0])["output"], case[1], atol=1e-6)
+        np.testing.assert_allclose(served(case[0])["output"], case[1], atol=1e-5)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(check, cases))

@@ -81,7 +81,8 @@ def _step(format: str) -> int:
 def _fits_winograd(weight: Shape, window: Mapping[str, Any]) -> bool:
     out_channels, channels, *kernel = weight
     is_plain = (*kernel, *window["stride"], *window["dilation"]) == (3, 3, 1, 1, 1, 1)
-    return is_plain and math.gcd(channels, out_channels) % toolchain.toolchain().vectors.lanes == 0
+    # Whole vectors on every target, since the graph may be exported for another.
+    return is_plain and math.gcd(channels, out_channels) % _LINE == 0
 
 
 def _fits_the_kernels(layer: fx.Node, format: Any = None) -> str | None:

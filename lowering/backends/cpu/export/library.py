@@ -69,7 +69,7 @@ def write_library(
             written[f"src/kernels/{file.relative_to(KERNELS)}"] = file.read_text(encoding="utf-8")
         _write(draft, written)
         progress.info("compiling for %s", tools.isa.name)
-        kernels, symbols = link(draft, name, tools, builder.folders)
+        kernels, symbols = link(draft, name, tools)
         for kernel in kernels:
             (draft / "src/kernels" / kernel).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(KERNELS / kernel, draft / "src/kernels" / kernel)

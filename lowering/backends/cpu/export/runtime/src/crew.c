@@ -129,3 +129,8 @@ int acc_crew_run(acc_crew *crew, acc_call *call, char *const *memory) {
   call->openmp = &pool;
   return acc_run(call, memory, 0);
 }
+
+void acc_crew_share(acc_crew *crew, void (*body)(void *), void *data) {
+  own_crew = crew;
+  parallel(body, data, 1 + crew->workers, 0);
+}

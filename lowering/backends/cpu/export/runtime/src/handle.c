@@ -26,6 +26,10 @@ static int processors(void) {
   return acc_min(is_known ? CPU_COUNT(&usable) : sysconf(_SC_NPROCESSORS_ONLN), MODEL_MAX_THREADS);
 }
 
+static model_status no_threads(const model_handle *handle) {
+  return acc_fail(MODEL_NO_MEMORY, "cannot start %d threads", handle->threads);
+}
+
 model_status model_open(const char *weights, int threads, model_handle **result) {
   if (result) *result = NULL;
   if (!weights || !result) return acc_fail(MODEL_BAD_ARGUMENT, "the path or the handle is null");
@@ -33,14 +37,18 @@ model_status model_open(const char *weights, int threads, model_handle **result)
     return acc_fail(MODEL_BAD_ARGUMENT, "threads is %d, and must be from 0 to %d", threads,
                     MODEL_MAX_THREADS);
   }
+  model_status status = acc_check_processor();
+  if (status) return status;
   model_handle *handle = calloc(1, sizeof *handle + acc_described.weights * sizeof(char *));
   if (!handle) return acc_fail(MODEL_NO_MEMORY, "there is no memory for a handle");
-  model_status status = acc_check_processor();
-  if (status || (status = acc_map_weights(weights, &handle->file))) {
-    free(handle);
+  handle->threads = threads ? threads : processors();
+  acc_crew *const crew = acc_crew_start(handle->threads);
+  handle->idle[0] = crew;
+  status = crew ? acc_map_weights(weights, crew, &handle->file) : no_threads(handle);
+  if (status) {
+    model_close(handle);
     return status;
   }
-  handle->threads = threads ? threads : processors();
   for (int i = 0; i < acc_described.weights; i++) {
     handle->weights[i] = handle->file + acc_described.offsets[i];
   }
@@ -53,7 +61,7 @@ void model_close(model_handle *handle) {
   for (int i = 0; i < MOST_IDLE; i++) {
     if (handle->idle[i]) acc_crew_stop(handle->idle[i]);
   }
-  munmap(handle->file, acc_described.file.length);
+  if (handle->file) munmap(handle->file, acc_described.file.length);
   free(handle);
 }
 
@@ -154,7 +162,7 @@ model_status model_run(model_handle *handle, const model_tensor inputs[],
   model_status status = acc_measure(inputs, &measures);
   if (status || (status = acc_check_memory(inputs, outputs, &measures))) return status;
   acc_crew *crew = borrow(handle);
-  if (!crew) return acc_fail(MODEL_NO_MEMORY, "cannot start %d threads", handle->threads);
+  if (!crew) return no_threads(handle);
   status = run(handle, crew, inputs, outputs, &measures);
   give_back(handle, crew);
   return status;

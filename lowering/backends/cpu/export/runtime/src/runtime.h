@@ -14,10 +14,6 @@ __attribute__((format(printf, 2, 3))) model_status acc_fail(model_status status,
 
 model_status acc_check_processor(void);
 
-// weights.c
-
-model_status acc_map_weights(const char *path, char **mapped);
-
 // tensors.c
 
 enum { ACC_PORTS = MODEL_INPUTS + MODEL_OUTPUTS };
@@ -60,3 +56,11 @@ char *acc_crew_arena(acc_crew *crew, int64_t bytes);
 
 // `acc_run`, on these threads.
 int acc_crew_run(acc_crew *crew, acc_call *call, char *const *memory);
+
+// Run `body` on each of its threads.
+void acc_crew_share(acc_crew *crew, void (*body)(void *), void *data);
+
+// weights.c
+
+// The crew computes the checksum.
+model_status acc_map_weights(const char *path, acc_crew *crew, char **mapped);

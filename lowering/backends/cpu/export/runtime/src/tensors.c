@@ -92,7 +92,7 @@ static model_status bind(const model_tensor *inputs, const acc_binding *at, int6
 model_status acc_measure(const model_tensor *inputs, const acc_measures *m) {
   const acc_description *const d = &acc_described;
   model_status status = MODEL_OK;
-  if (!inputs && MODEL_INPUTS) return acc_fail(MODEL_BAD_ARGUMENT, "the inputs are null");
+  if (!inputs && MODEL_INPUTS > 0) return acc_fail(MODEL_BAD_ARGUMENT, "the inputs are null");
   for (int i = 0; !status && i < MODEL_INPUTS; i++) status = check_kind(&inputs[i], &d->ports[i]);
   for (int i = 0; !status && i < d->symbols; i++)
     status = bind(inputs, &d->bindings[i], &m->sizes[i]);

@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -19,17 +20,38 @@ static const char magic[32] = "acc weights\n";
   acc_fail(MODEL_BAD_WEIGHTS, "%s " format "\n  next: use the file that came with this library", \
            path, ##__VA_ARGS__)
 
-static int is_intact(const char *file) {
-  const uint32_t *word = (const uint32_t *)(file + sizeof(header));
-  const uint32_t *const end = (const uint32_t *)(file + acc_described.file.length);
-  uint64_t sum = 0, sum_of_sums = 0;
-  for (; word < end; word += 4) {
-    _Pragma("GCC unroll 4") for (int i = 0; i < 4; i++) sum_of_sums += sum += word[i];
+#define CHUNK (4 << 20)  // bytes
+
+typedef struct {
+  char *file;
+  _Atomic int64_t next;  // the start of the first chunk that no thread has taken
+  _Atomic uint64_t sum, sum_of_sums;
+} checksum;
+
+// Each chunk is let go of again, so that the rows of a table which no call reads cost no memory.
+static void add_chunks(void *data) {
+  checksum *const total = data;
+  const int64_t length = acc_described.file.length;
+  for (int64_t begin; (begin = atomic_fetch_add(&total->next, CHUNK)) < length;) {
+    const int64_t end = acc_min(begin + CHUNK, length);
+    uint64_t sum = 0, sum_of_sums = 0;
+    for (int64_t at = acc_max(begin, sizeof(header)); at < end; at += 64) {
+      const uint32_t *const words = (const uint32_t *)(total->file + at);
+      _Pragma("GCC unroll 16") for (int i = 0; i < 16; i++) sum_of_sums += sum += words[i];
+    }
+    total->sum += sum;
+    total->sum_of_sums += sum_of_sums + sum * ((length - end) / sizeof(uint32_t));
+    madvise(total->file + begin, end - begin, MADV_DONTNEED);
   }
-  return sum == acc_described.file.sum && sum_of_sums == acc_described.file.sum_of_sums;
 }
 
-static model_status map(const char *path, int descriptor, char **mapped) {
+static int is_intact(char *file, acc_crew *crew) {
+  checksum total = {file};
+  acc_crew_share(crew, add_chunks, &total);
+  return total.sum == acc_described.file.sum && total.sum_of_sums == acc_described.file.sum_of_sums;
+}
+
+static model_status map(const char *path, int descriptor, acc_crew *crew, char **mapped) {
   const int64_t length = acc_described.file.length;
   struct stat status;
   header head;
@@ -52,7 +74,7 @@ static model_status map(const char *path, int descriptor, char **mapped) {
                     path);
   }
   madvise(file, length, MADV_HUGEPAGE);  // for the file systems that have them
-  if (!is_intact(file)) {
+  if (!is_intact(file, crew)) {
     munmap(file, length);
     return REFUSE("is damaged: its checksum is wrong");
   }
@@ -60,10 +82,10 @@ static model_status map(const char *path, int descriptor, char **mapped) {
   return MODEL_OK;
 }
 
-model_status acc_map_weights(const char *path, char **mapped) {
+model_status acc_map_weights(const char *path, acc_crew *crew, char **mapped) {
   const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // not to wait on a pipe
   if (descriptor < 0) return acc_fail(MODEL_BAD_WEIGHTS, "cannot open %s: %m", path);
-  const model_status status = map(path, descriptor, mapped);
+  const model_status status = map(path, descriptor, crew, mapped);
   close(descriptor);
   return status;
 }
