@@ -132,8 +132,8 @@ class Interface:
                 function.condition(condition, at)
         for guard in self._guards(on_values=False):
             function.guard(guard)
-        for at, node in enumerate(self._whole.numbers):
-            function.store(node, f"&numbers[{at}]")
+        for index, node in enumerate(self._whole.numbers):
+            function.store(node, f"&numbers[{index}]")
         head = "static const char *before(const int64_t *sizes, acc_number *numbers)"
         return c_syntax.block(head, function.lines)
 

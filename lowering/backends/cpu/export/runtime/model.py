@@ -157,7 +157,7 @@ def _stored(value: Any, port: Port) -> Any:
             array = array.astype(dtype)
     if array.dtype != dtype:
         raise ModelError(f"{port.name} has {array.dtype}, and must have {dtype}")
-    array = np.require(array, requirements="CA")
+    array = np.require(array, requirements=["C", "A"])
     if port.dtype != "bfloat16":
         return array
     bits = np.where(np.isnan(array), np.uint32(0x7FC00000), array.view("uint32"))
