@@ -41,8 +41,6 @@ def embedded(corpus: Any, encoder: LoweredModule, tokenize: Tokenize, actors: in
         batch_size=BATCH,
         compute=ray.data.ActorPoolStrategy(size=actors),
         num_cpus=1,
-        max_restarts=3,
-        max_task_retries=3,
     )
 
 
