@@ -17,6 +17,14 @@ _NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 _NOT_ARITHMETIC = {"__get__", "__set__", "data_ptr", "untyped_storage", "numpy", "size", "dim"}
 
 
+def _is_quantized(func: Callable[..., Any]) -> bool:
+    return str(func).startswith("quantized.") or "quantize_per" in getattr(func, "__name__", "")
+
+
+def _in_float32(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype == torch.float64 else value
+
+
 class InFloat64(TorchFunctionMode):
     """Each op is given wide copies of its operands, so no model is converted or copied whole.
 
@@ -41,6 +49,9 @@ class InFloat64(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") in _NOT_ARITHMETIC:
+            return func(*args, **kwargs)
+        if _is_quantized(func):  # it takes only float32
+            args, kwargs = map_aggregate((args, kwargs), _in_float32)
             return func(*args, **kwargs)
         copies: dict[int, tuple[Tensor, Tensor]] = {}
 

@@ -9,6 +9,7 @@ from torch.ao.nn.quantized import FloatFunctional
 from torch.export import Dim
 
 from acc import acc_ops, acc_utils
+from acc.agreement.float64 import InFloat64
 from acc.errors import VerificationError
 from lowering import load, lower
 from lowering.backends.cpu.converters import whole
@@ -79,6 +80,15 @@ def test_dynamic_layers_find_a_scale_on_each_call(dtype, tmp_path):
     lowered = load(tmp_path / "m")
     for each in (x, x[:1] * 900, x.abs(), -x.abs(), x * 1e-4, x * 0):
         torch.testing.assert_close(lowered(each), model(each), rtol=1e-5, atol=2e-4)
+
+
+@torch.no_grad()
+def test_float64_shows_how_far_dynamic_layers_drift():
+    layers = (each for _ in range(4) for each in (nn.Linear(256, 256), nn.LayerNorm(256)))
+    model, x = quantization.quantize_dynamic(nn.Sequential(*layers).eval()), torch.randn(999, 256)
+    with InFloat64(shake=1e-5):
+        wide = model(x)
+    assert 1e-3 < (wide - model(x)).abs().max() < 1
 
 
 def test_sums_of_extreme_codes_do_not_saturate():
