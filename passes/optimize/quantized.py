@@ -54,7 +54,7 @@ class Grid:
             require(not is_number, "its scale is a number computed at run time")
             if not isinstance(value, fx.Node):
                 value = ops.tensor(data=value, dtype=torch.float32, device="cpu")
-            return ops.reshape(input=ops.to_dtype(input=value, dtype=torch.float32), shape=shape)  # type: ignore[no-any-return]
+            return ops.reshape(input=ops.to_dtype(input=value, dtype=torch.float32), shape=shape)
 
         zero = qparams["zero_point"]
         zero = zero if isinstance(zero, int) else floats(zero)
@@ -139,7 +139,7 @@ def _dynamic_linear(input: fx.Node, weight: fx.Node, bias: Any, reduce_range: bo
     # With half the range in use, the counts fit bytes whatever the zero point is.
     grid = Grid(scale, levels if reduce_range else zero, (0, 255))
     sums, unit = _sums(Steps(counts, grid), weight)
-    return _mul(sums, unit) if bias is None else _add(_mul(sums, unit), bias)  # type: ignore[no-any-return]
+    return _mul(sums, unit) if bias is None else _add(_mul(sums, unit), bias)
 
 
 def _sum(out: Grid, input: Steps, other: Steps) -> Steps:
@@ -155,7 +155,7 @@ def _as_one_fma(steps: Steps) -> fx.Node:
     high = ops.to_dtype(input=ops.to_dtype(input=scale, dtype=torch.bfloat16), dtype=torch.float32)
     low = ops.sub(input=scale, other=high)
     lost = _add(ops.sub(input=_mul(high, zero), other=_mul(scale, zero)), _mul(low, zero))
-    return _add(_mul(steps.counts, high), _add(_mul(steps.counts, low), lost))  # type: ignore[no-any-return]
+    return _add(_mul(steps.counts, high), _add(_mul(steps.counts, low), lost))
 
 
 def _product(out: Grid, input: Steps, other: Steps) -> Steps:
@@ -263,7 +263,7 @@ class _Unpacker:
         if op is ops.quantized_dynamic_linear:
             return _dynamic_linear(**kwargs)
         if op is ops.dequantize:
-            return self._operand(kwargs["input"], is_uniform=False).values  # type: ignore[no-any-return]
+            return self._operand(kwargs["input"], is_uniform=False).values
         if op is ops.cat:
             first, *others = map(self._operand, kwargs["tensors"])
             return _joined(first.grid, [first, *others], kwargs["dim"])

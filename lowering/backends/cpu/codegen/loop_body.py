@@ -90,7 +90,7 @@ class Nest:
                 scope.lines.append(f"const acc_range mine{number + 1} = {inner};")
             if depth == owned:
                 first = dict.fromkeys(loop.variables[depth:], expr.const(0))
-                row = self._values.scalar(*expr.substituted(loop.target.args, first), scope)
+                row = self._values.scalar(expr.substituted(loop.target.args, first)[0], scope)
                 scope.lines.append(f"if (!acc_owns(team, {row})) continue;")
         return self._within_tile(scope, tiling, tiles) if tiling else scope
 

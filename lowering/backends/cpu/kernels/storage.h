@@ -18,7 +18,7 @@ typedef uint8_t packed8 __attribute__((vector_size(LANES)));
 // Fewer bytes than `limit`, a power of two. A call of memcpy would spill every vector.
 INLINE void copy_short(void *to, const void *from, int64_t bytes, const int limit) {
   UNROLL for (int bit = __builtin_ctz(limit) - 1; bit >= 0; bit--) {
-    const int64_t piece = 1 << bit, at = bytes & -2 * piece;
+    const int64_t piece = 1 << bit, at = bytes & (limit - 2 * piece);
     if (bytes & piece) memcpy((char *)to + at, (const char *)from + at, piece);
   }
 }
@@ -54,7 +54,7 @@ INLINE vec_long longs_load(const int64_t *from, int64_t count) {
 }
 
 INLINE void longs_store(int64_t *to, vec_long v, int64_t count) {
-  words_store_first(to, (vec_int)v.low, 2 * count);
+  words_store_first(to, (vec_int)v.low, 2 * count < LANES ? 2 * count : LANES);
   if (2 * count > LANES) words_store_first(to + LANES / 2, (vec_int)v.high, 2 * count - LANES);
 }
 
