@@ -83,10 +83,31 @@ static void point_at_images(const plan *p, acc_range pixels, const rounded_image
   }
 }
 
-static void multiply_block(const plan *p, const acc_cell *cell, int64_t line_bytes, block *b) {
+// A panel's arithmetic hides the next panel's weights, or a part of the next block's input.
+static acc_ahead ahead_of(const plan *p, const acc_cell *cell, int64_t panel) {
   const acc_layer_job *l = p->job;
-  const int64_t pixel = cell->rows.begin, panels = acc_length(cell->panels);
-  code_product product = {
+  const int64_t panels = acc_length(cell->panels);
+  const int is_last = panel + 1 == cell->panels.end;
+  const int is_cold = cell->is_first || !acc_stays_in_cache(panels * p->panel_bytes);
+  acc_ahead ahead = is_last ? acc_results_at(l, cell->rows.end, cell->panels.begin * l->panel)
+                            : acc_results_at(l, cell->rows.begin, (panel + 1) * l->panel);
+  if (is_cold && !is_last) {
+    ahead.memory = (const char *)l->weights.data + (panel + 1) * p->panel_bytes;
+    ahead.bytes = p->panel_bytes;
+  } else if (acc_reads_in_order(l)) {
+    const int64_t parts = is_cold ? 1 : panels, part = is_cold ? 0 : panel - cell->panels.begin;
+    const float *input = (const float *)l->input.data + cell->next_rows.begin * l->channels;
+    ahead.bytes = acc_length(cell->next_rows) * l->channels * sizeof(float) / parts;
+    ahead.memory = (const char *)input + part * ahead.bytes;
+  }
+  return ahead;
+}
+
+static void multiply_panel(const plan *p, const acc_cell *cell, int64_t panel, int64_t line_bytes,
+                           const block *b) {
+  const acc_layer_job *l = p->job;
+  const int64_t pixel = cell->rows.begin, column = panel * l->panel;
+  const code_product product = {
       .a = b->codes,
       .rows = acc_length(cell->rows),
       .y_taps = l->y.kernel,
@@ -97,38 +118,20 @@ static void multiply_block(const plan *p, const acc_cell *cell, int64_t line_byt
       .scales = b->scales,
       .zeros = b->zeros,
       .scales_step = 1,
+      .b = (const char *)l->weights.data + panel * p->panel_bytes,
       .panel = l->panel,
+      .ahead = ahead_of(p, cell, panel),
+      .c = acc_row(&l->output, pixel) + column,
       .c_stride = l->output.strides[0],
+      .columns = acc_min(l->panel, l->out_channels - column),
+      .bias = l->bias.data ? (const float *)l->bias.data + column : NULL,
+      .addend = l->residual.data ? acc_row(&l->residual, pixel) + column : NULL,
       .addend_stride = l->residual.strides[0],
       .low = l->low,
       .high = l->high,
   };
-  // Each panel's arithmetic hides the next panel's weights or a part of the next block's input.
-  const int is_cold = cell->is_first || !acc_stays_in_cache(panels * p->panel_bytes);
-  const int64_t input_bytes =
-      acc_reads_in_order(l) * acc_length(cell->next_rows) * l->channels * sizeof(float);
-  const char *input = (const char *)input_at(l, place_of(l, cell->next_rows.begin));
-  for (int64_t panel = cell->panels.begin; panel < cell->panels.end; panel++) {
-    const char *weights = (const char *)l->weights.data + panel * p->panel_bytes;
-    const int64_t column = panel * l->panel;
-    const int is_last = panel + 1 == cell->panels.end;
-    product.ahead = is_last ? acc_results_at(l, cell->rows.end, cell->panels.begin * l->panel)
-                            : acc_results_at(l, pixel, column + l->panel);
-    if (is_cold && !is_last) {
-      product.ahead.memory = weights + p->panel_bytes, product.ahead.bytes = p->panel_bytes;
-    } else {
-      product.ahead.memory = input,
-      product.ahead.bytes = is_cold ? input_bytes : input_bytes / panels;
-      input += product.ahead.bytes;
-    }
-    product.b = weights;
-    product.c = acc_row(&l->output, pixel) + column;
-    product.columns = acc_min(l->panel, l->out_channels - column);
-    product.bias = l->bias.data ? (const float *)l->bias.data + column : NULL;
-    product.addend = l->residual.data ? acc_row(&l->residual, pixel) + column : NULL;
-    acc_multiply_codes(p->format, &product);
-    acc_finish(&l->epilogue, cell->rows, (acc_range){column, column + product.columns});
-  }
+  acc_multiply_codes(p->format, &product);
+  acc_finish(&l->epilogue, cell->rows, (acc_range){column, column + product.columns});
 }
 
 static void run(code_format format, const acc_team *team, const acc_layer_job *l, char *scratch) {
@@ -151,15 +154,19 @@ static void run(code_format format, const acc_team *team, const acc_layer_job *l
   const acc_grid grid = acc_grid_for(&work, team->count);
   acc_queue queue = acc_queue_for(team, &grid, &work);
   block b;
-  for (int64_t item; (item = acc_take(&queue)) >= 0;) {
-    const acc_cell cell = acc_cell_of(&grid, item);
-    if (acc_length(cell.rows) == 0) continue;
-    if (p.is_pointwise) {
+  acc_cell cell = {0};
+  for (int64_t item, number = -1, ready = -1; (item = acc_take(&queue)) >= 0;) {
+    if (item / grid.panels_each != number)
+      cell = acc_cell_of(&grid, number = item / grid.panels_each);
+    const int64_t panel = cell.panels.begin + item % grid.panels_each;
+    if (acc_length(cell.rows) == 0 || panel >= cell.panels.end) continue;
+    if (cell.rows.begin != ready && p.is_pointwise) {
       round_block(&p, cell.rows, scratch + team->index * bytes_per_thread(&p), &b);
-    } else {
+    } else if (cell.rows.begin != ready) {
       point_at_images(&p, cell.rows, &images, &b);
     }
-    multiply_block(&p, &cell, images.line_bytes, &b);
+    ready = cell.rows.begin;
+    multiply_panel(&p, &cell, panel, images.line_bytes, &b);
   }
 }
 

@@ -21,7 +21,7 @@ typedef struct {
 
 typedef struct {
   int64_t rows, panels, blocks, columns;
-  int64_t blocks_each;  // that a thread has
+  int64_t blocks_each, panels_each;  // the most that a thread has
 } acc_grid;
 
 static inline acc_grid acc_grid_for(const acc_work *w, int threads) {
@@ -36,26 +36,28 @@ static inline acc_grid acc_grid_for(const acc_work *w, int threads) {
     const float panel = __builtin_sqrtf(multiply * multiply + read * read);
     const float cost = acc_ceildiv(w->panels, columns) * panel + rows * (w->prepare + foreign);
     if (cost >= least) continue;
-    least = cost, best = (acc_grid){w->rows, w->panels, bands * blocks, columns, blocks};
+    least = cost, best = (acc_grid){w->rows, w->panels, bands * blocks,
+                                    columns, blocks,    acc_ceildiv(w->panels, columns)};
   }
   return best;
 }
 
-// Each thread's share is its own cells, and those that the grid leaves out have empty ones.
+// An item is a panel of a cell. Each thread's share is its own cells, and those that the grid
+// leaves out have empty ones.
 static inline acc_queue acc_queue_for(const acc_team *team, const acc_grid *g, const acc_work *w) {
   const float multiply_adds = 32 * w->multiply * w->rows * w->panels;  // that take as long in fp32
-  return acc_queue_of(team, team->count * g->blocks_each, g->blocks_each > 1 ? multiply_adds : 0);
+  return acc_queue_of(team, team->count * g->blocks_each * g->panels_each, multiply_adds);
 }
 
-// A thread's items are neighbours: successive blocks, with the same panels.
+// A thread's cells are neighbours: successive blocks, with the same panels.
 typedef struct {
   acc_range rows, panels;
   acc_range next_rows;  // those that its thread will do next, if there are any
   int is_first;         // of its thread's blocks
 } acc_cell;
 
-static inline acc_cell acc_cell_of(const acc_grid *g, int64_t item) {
-  const int64_t owner = item / g->blocks_each, turn = item % g->blocks_each;
+static inline acc_cell acc_cell_of(const acc_grid *g, int64_t number) {
+  const int64_t owner = number / g->blocks_each, turn = number % g->blocks_each;
   const int64_t block = owner / g->columns * g->blocks_each + turn;
   const acc_range rows = {0, g->rows};
   if (block >= g->blocks) return (acc_cell){0};
