@@ -17,6 +17,7 @@ from torch import Tensor
 CHUNK = 64  # values that are mixed together
 _STEPS = 16  # factors are multiples of its inverse, so the order of a sum seldom changes one
 _LEAST_FACTOR = 1 / 8
+_LEAST_USUAL = 2 / 3  # which bounds the harm, where that guess is wrong
 # The Hadamard transform of these signs is flat, so a row's mean does not gather in one value.
 _SIGNS = [(-1) ** (i & i >> 3).bit_count() for i in range(CHUNK)]
 
@@ -41,10 +42,13 @@ def _transposed(rows: Tensor, height: int) -> Tensor:
 
 
 def factors_for(norms: Tensor) -> Tensor:
-    """f / n, from the norm of each input's weights. An input whose weights are small is scaled
-    down: it matters less, and is often large."""
-    ratios = (norms / norms.nanmedian()).nan_to_num(1).clamp(_LEAST_FACTOR, 1)
-    sizes = padded((ratios * _STEPS).round() / _STEPS, CHUNK, 1)
+    """f / n, from the norm of each input's weights. An input whose weights are small matters less,
+    and is scaled down to match. One whose weights are unusual either way is often large, so it is
+    scaled down a little more."""
+    ratios = (norms / norms.nanmedian()).nan_to_num(1)
+    usual = ratios.minimum(ratios.rsqrt()).clamp_min(_LEAST_USUAL)
+    sizes = (ratios.clamp_max(1) * usual).clamp_min(_LEAST_FACTOR)
+    sizes = padded((sizes * _STEPS).round() / _STEPS, CHUNK, 1)
     return (sizes.view(-1, CHUNK) * norms.new_tensor(_SIGNS) / CHUNK).flatten()
 
 
