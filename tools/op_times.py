@@ -137,7 +137,7 @@ def _candidates(info: Any) -> Iterator[Program]:
         try:
             function, small = _program(info.op, sample)
             tensors = _at_size(function, small, dims)
-        except (RuntimeError, IndexError, ValueError):  # an argument held the sample's sizes
+        except (RuntimeError, IndexError, ValueError, AssertionError):  # an argument held a size
             continue
         if tensors:
             yield function, tensors
