@@ -181,7 +181,8 @@ def main() -> int:
         if options.all or timing.ratio > SLOW:
             print(timing, flush=True)
     for why, names in untimed.items():
-        print(f"\n{len(names)} {why}: {', '.join(names)}")
+        if names:
+            print(f"\n{len(names)} {why}: {', '.join(names)}")
     ratios = [timing.ratio for timing in timings]
     slow, mean = sum(ratio > SLOW for ratio in ratios), statistics.geometric_mean(ratios or [1])
     print(f"\n{slow} of {len(ratios)} take over {SLOW}x eager's time (geometric mean {mean:.2f}x)")

@@ -136,6 +136,7 @@ def _expand_as(input: Tensor, other: Tensor) -> Tensor:
 @maps("torch.meshgrid")
 def _meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
     vectors = list(tensors[0] if isinstance(tensors[0], tuple | list) else tensors)
+    vectors = [vector if vector.dim() else vector[None] for vector in vectors]
     if any(vector.dim() != 1 or vector.dtype != vectors[0].dtype for vector in vectors):
         return NotImplemented
     if indexing not in (None, "ij", "xy"):

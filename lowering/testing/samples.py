@@ -250,8 +250,8 @@ def _indexing() -> _Calls:
         yield "setitem", {"input": _ROWS, "idx": idx, "value": x()}
     yield "getitem", {"input": _ROWS, "idx": mask(N, 5)}
     yield "setitem", {"input": _ROWS, "idx": mask(N, 5), "value": 2}
-    for idx, value in (((ints(9, below=2), ints(1, below=5)), x(7)), ((mask(N, 5),), x())):
-        yield "index_accumulate", {"input": _ROWS, "idx": idx, "value": value}
+    for places, value in (((ints(9, below=2), ints(1, below=5)), x(7)), ((mask(N, 5),), x())):
+        yield "index_accumulate", {"input": _ROWS, "idx": places, "value": value}
     for size in (0, 9, 200):
         yield "nonzero_static", {"input": mask(N, 5, 7), "size": size, "fill_value": -2}
     if importlib.util.find_spec("torchvision"):

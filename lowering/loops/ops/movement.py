@@ -180,7 +180,7 @@ def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value:
         return where(inside, input[source], value)
 
     whole = result(b, padded)
-    if mode != "reflect" or not all(sizes.is_static(cells) and cells > 0 for cells in pad[:2]):
+    if mode == "constant" or not all(sizes.is_static(cells) and cells > 0 for cells in pad[:2]):
         return whole
     # Between its edges, a line is a plain copy.
     width, inner = input.shape[-1], [*margins[:-1], (0, 0)]

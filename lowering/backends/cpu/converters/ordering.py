@@ -72,7 +72,7 @@ def _sort(
     stable_from = (
         _RADIX_FROM if _may_sort_by_digits(input.dtype, input.rank, descending) else _NEVER
     )
-    options = {"is_descending": descending, "is_sorted": True}
+    options: dict[str, Any] = {"is_descending": descending, "is_sorted": True}
     options["stable_from"] = 0 if stable or _torch_is_always_stable() else stable_from
     return _ordered(b, "sort", input, dim, (input.shape or (1,))[dim], **options)
 
