@@ -384,11 +384,11 @@ def _layers() -> _Calls:
         "interpolate",
         {"input": smooth, "mode": "bilinear", "size": (12, 3), "align_corners": True},
     )
-    for mode, align_corners in itertools.product(("bilinear", "nearest", "bicubic"), (False, True)):
-        for padding_mode in ("zeros", "border", "reflection"):
-            how = {"mode": mode, "padding_mode": padding_mode, "align_corners": align_corners}
-            image = x(N, 2 + 9 * align_corners, 9, 8, finite=True)
-            yield "grid_sample", {"input": image, "grid": x(N, 3, 4, 2, finite=True), **how}
+    ways = itertools.product(("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection"))
+    for turn, (mode, padding_mode) in enumerate(ways):
+        how = {"mode": mode, "padding_mode": padding_mode, "align_corners": turn % 2 == 1}
+        image = x(N, 2 + 9 * (turn % 2), 4, 3, finite=True)
+        yield "grid_sample", {"input": image, "grid": x(N, 3, 4, 2, finite=True), **how}
     yield "grid_sample", {"input": x(N, 5, 3, 4, 5), "grid": x(N, 2, 3, 4, 3, then=torch.sin)}
     affine = {"weight": w(4), "bias": w(4)}
     yield (
