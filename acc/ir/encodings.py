@@ -87,11 +87,14 @@ class MixedInt8(NamedTuple):
         return cls(*_mixed_parts(weight, codes.int8_of_weights))
 
     def decoded(self, shape: Sequence[int]) -> Tensor:
-        return _by_rows(lambda *rows: [self._unmixed(*rows, shape[1])], self.codes, self.scale)[0]
+        def decode(codes: Tensor, scale: Tensor) -> list[Tensor]:
+            return [self._unmixed(codes, scale, shape[1])]
+
+        return _by_rows(decode, self.codes, self.scale)[0]
 
     def rows(self, indices: Tensor, features: int) -> Tensor:
-        chosen = (F.embedding(indices, part) for part in (self.codes, self.scale))
-        return self._unmixed(*chosen, features)
+        codes, scale = (F.embedding(indices, part) for part in (self.codes, self.scale))
+        return self._unmixed(codes, scale, features)
 
     def _unmixed(self, codes: Tensor, scale: Tensor, features: int) -> Tensor:
         return mixing.unmixed_weights(codes.to(scale.dtype), self.factors)[..., :features] * scale

@@ -19,6 +19,7 @@ from lowering.loops.ops.indexing import positions
 from lowering.loops.ops.pointwise import activated
 from passes.core import analysis
 from passes.core.rewrite import require
+from passes.optimize.narrowing import Choice
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of
 from passes.shapes.sizes import Shape
@@ -41,7 +42,7 @@ def _sides(layer: fx.Node) -> Shape:
     return shape[:0:-1] if layer.target in (ops.grouped_mm, ops.narrow_grouped_mm) else shape
 
 
-def _format_for(layer: fx.Node, precision: str) -> str:
+def _format_for(layer: fx.Node, precision: str) -> Choice:
     """The batch size has no say, or a row's result would depend on what it was sent with."""
     outputs, inputs, *kernel = _sides(layer)
     if kernel:
