@@ -42,7 +42,7 @@ def _written(step: Step) -> Iterator[Buffer]:
 
 
 def _behind_status(steps: list[Step]) -> list[Step]:
-    found, needed = [], set()
+    found, needed = [], set[Buffer]()
     for step in reversed(steps):
         if any(buffer.role == "status" or buffer in needed for buffer in _written(step)):
             found.append(step)

@@ -32,7 +32,7 @@ class _Block(NamedTuple):
     address: int
     shape: tuple[int, ...]  # of each cache, with its room
     strides: tuple[int, ...]
-    count: int
+    caches: int
     # The position after the last that was written. Of two threads, only one can take it out.
     open_end: dict[int, bool]
 
@@ -81,7 +81,7 @@ class Caches:
         """The block that these are the caches of, and the position at which they start in it."""
         first, dim = caches[0], self.dim
         block = _blocks.get(first.untyped_storage())
-        if block is None or block.count != len(caches) or not marks.is_marked(first):
+        if block is None or block.caches != len(caches) or not marks.is_marked(first):
             return None, 0
         addresses, size, shape = list(map(address_of, caches)), first.itemsize, first.shape
         start, rest = divmod(addresses[0] - block.address, block.strides[dim] * size)

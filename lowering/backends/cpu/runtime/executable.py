@@ -76,7 +76,8 @@ class Executable:
         dtypes = [port.dtype for port in numbers]
 
         def layouts(values: Sequence[int]) -> list[Dense]:
-            found = [Dense(*each, dtype) for each, dtype in zip(evaluate(*values), dtypes)]  # noqa: B905
+            pairs = zip(evaluate(*values), dtypes, strict=True)
+            found = [Dense(shape, strides, dtype) for (shape, strides), dtype in pairs]
             return list(map(found.__getitem__, kinds))
 
         return layouts
