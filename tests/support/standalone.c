@@ -22,7 +22,10 @@ void step_apart(acc_walk *walk, const acc_kernel *kernel, const void *job, int64
   if (!walk->launch) return;
   if (walk->team->index == 0) {
     free(own_scratch);
-    own_scratch = malloc(kernel->scratch ? kernel->scratch(job, threads) * sizeof(float) : 0);
+    const int64_t floats = kernel->scratch ? kernel->scratch(job, threads) : 0;
+    void *fresh;
+    if (posix_memalign(&fresh, 64, floats * sizeof(float))) abort();
+    own_scratch = fresh;
   }
   acc_meet(walk->team);
   kernel->run(walk->team, job, own_scratch);

@@ -46,4 +46,4 @@ def test_a_missing_or_misspelt_field_is_an_error(edit, message, monkeypatch):
 
     monkeypatch.setattr(CpuBuilder, "launch", edited)
     with pytest.raises(TypeError, match=message):
-        lower(lambda x: x @ x, torch.ones(3, 3), backend="cpu")
+        lower(lambda x: x @ x, torch.ones(20, 20), backend="cpu")

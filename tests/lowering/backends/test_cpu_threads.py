@@ -22,7 +22,7 @@ def test_a_planted_race_is_caught(tmp_path, monkeypatch):
     kernels = shutil.copytree(KERNELS, tmp_path / "kernels")
     source = kernels / "recurrent.c"
     source.write_text(source.read_text().replace("acc_wait(team);", "", 1))
-    cases = [(nn.GRU(3, 16), torch.randn(9, 2, 3))]
+    cases = [(nn.GRU(3, 96), torch.randn(9, 4, 3))]  # large enough to be shared
     with pytest.raises(AssertionError, match="data race"):
         races.check(cases, [2], tmp_path, monkeypatch, kernels=kernels)
 

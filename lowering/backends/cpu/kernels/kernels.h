@@ -10,7 +10,7 @@
 #include "team.h"
 
 typedef struct {
-  void (*run)(const acc_team *team, const void *job, float *scratch);
+  void (*run)(const acc_team *team, const void *job, float *scratch);  // aligned to 64 bytes
   int64_t (*scratch)(const void *job, int threads);  // in floats, for the whole team; may be null
 } acc_kernel;
 
