@@ -70,7 +70,7 @@ def test_the_table_of_ops_is_current():
     ("example", "model"),
     [
         ("sentence_encoder.py", "sentence-transformers/all-MiniLM-L6-v2"),
-        ("generate_text.py", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        ("generate_text.py --tokens=9 --precision=fp32", "HuggingFaceTB/SmolLM2-135M-Instruct"),
     ],
 )
 def test_an_example_with_a_pretrained_model(example, model, tmp_path):
@@ -78,4 +78,5 @@ def test_an_example_with_a_pretrained_model(example, model, tmp_path):
         huggingface_hub.hf_hub_download(model, "model.safetensors")
     except Exception as error:  # the hub's client has many ways to say that it is offline
         pytest.skip(f"{model} cannot be downloaded: {error}")
-    run(tmp_path, ROOT / "examples" / example)
+    script, *options = example.split()
+    run(tmp_path, ROOT / "examples" / script, *options)

@@ -79,7 +79,8 @@ def test_a_converter_that_refuses_every_sample_fails_its_test():
     test(acc_ops.neg)
     with pytest.raises(AssertionError, match="takes none of the samples"):
         test(acc_ops.relu)
-    assert converter_tests(backend, exclude=[acc_ops.relu]).pytestmark[0].args[1] == [acc_ops.neg]
+    (case,) = converter_tests(backend, exclude=[acc_ops.relu]).pytestmark[0].args[1]
+    assert case.values == (acc_ops.neg,)
 
 
 def refusing_the_file():

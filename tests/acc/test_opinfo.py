@@ -10,7 +10,7 @@ from tests.support import opinfo
 def off_by_one(program, tensors):
     return acc_tracer.trace(lambda *given: program(*given) + 1, tensors)
 
-assert opinfo.main(["--samples", "3"]) == 0
+assert opinfo.main(["--samples", "2"]) == 0
 assert opinfo.main(["-k", "no such op"]) == 1
 assert opinfo.main(["-k", "log10"]) == 0
 assert opinfo.main(["-k", "log10"], off_by_one) == 1

@@ -15,7 +15,7 @@ from tests.support.differential.forms import FORMS
 IN_NO_GRAPH = {
     "cpu": {"tuple_construct"},
     "onnx": {"tuple_construct", "fused_conv2d", "fused_linear", "whole_conv2d", "whole_linear"},
-    "reference": {"tuple_construct", "nms_mask", "whole_conv2d", "whole_linear"},
+    "reference": {"tuple_construct", "nms_mask"},
 }
 ONLY_WITH_A_PRECISION = {
     "rounded_weight",

@@ -130,13 +130,13 @@ def test_a_cache_stays_narrow():
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_verify_finds_a_kernel_that_is_one_percent_off(dtype, monkeypatch):
-    layer = CpuBuilder.layer
+    launch = CpuBuilder.launch
 
     def wrong(*arguments, **options):
-        y = layer(*arguments, **options)
-        return Computed(y.shape, y.dtype, lambda index: y[index] * 1.01)
+        (y,) = launch(*arguments, **options)
+        return [Computed(y.shape, y.dtype, lambda index: y[index] * 1.01)]
 
-    monkeypatch.setattr(CpuBuilder, "layer", wrong)
+    monkeypatch.setattr(CpuBuilder, "launch", wrong)
     with pytest.raises(VerificationError):
         native(mlp(dtype), torch.randn(7, 64).to(dtype))
 

@@ -29,8 +29,11 @@ UNCHECKED += (
     acc_ops.rnn_relu,
     acc_ops.quantized_batch_norm2d,
     acc_ops.embedding_bag,
+    acc_ops.embedding_bag_byte_rowwise_offsets,
+    acc_ops.embedding_bag_4bit_rowwise_offsets,
     acc_ops.scaled_dot_product_attention,
 )
+PACKERS = [getattr(torch.ops.quantized, f"embedding_bag_{n}_prepack") for n in ("byte", "4bit")]
 DIVISIONS = (acc_ops.floor_div, acc_ops.trunc_div, acc_ops.remainder, acc_ops.fmod)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -49,6 +52,8 @@ def varied(sample, chance, *, arguments=True):
         return new if chance.random() < 0.93 else chance.choice([0, 1, 1, 2, new + 1])
 
     def leaf(value):
+        if isinstance(value, Drawn) and value.then in PACKERS:  # which take only some tables
+            return dataclasses.replace(value, shape=tuple(2 * size(n) or 2 for n in value.shape))
         if isinstance(value, Drawn):
             return dataclasses.replace(value, shape=tuple(map(size, value.shape)))
         if type(value) is int and arguments and chance.random() < 0.15:
@@ -81,6 +86,8 @@ def tensors_in(kwargs):
 
 
 def real_shape(drawn):
+    if drawn.then in PACKERS:
+        return tuple(drawn.then(torch.zeros(drawn.shape)).shape)
     return drawn.shape[:-1] if drawn.then is torch.view_as_complex else drawn.shape
 
 

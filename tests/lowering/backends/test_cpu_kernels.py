@@ -34,11 +34,15 @@ def test_the_native_form_on_any_number_of_threads(threads):
         assert_right(model, lowered)
 
 
+def test_the_portable_form(monkeypatch):
+    monkeypatch.setenv("ACC_CPU_ISA", "portable4")
+    assert_right(*lowered_layers())
+
+
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 def test_the_portable_form_under_sanitizers(lanes, tmp_path, monkeypatch):
-    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")
+    standalone.only_sources(monkeypatch, lanes)
     model, lowered = lowered_layers()
-    assert_right(model, lowered)
     command = ["cc", f"-DACC_PORTABLE_LANES={lanes}", *SANITIZERS]
     standalone.run_with(monkeypatch, standalone.build(lowered, tmp_path, command))
     assert_right(model, lowered)
@@ -47,7 +51,7 @@ def test_the_portable_form_under_sanitizers(lanes, tmp_path, monkeypatch):
 @pytest.mark.skipif(not emulation.IS_POSSIBLE, reason="needs AVX2")
 @pytest.mark.parametrize("form", ["avx2", "avx512"])
 def test_each_x86_form(form, tmp_path, monkeypatch):
-    monkeypatch.setenv("ACC_CPU_ISA", f"portable{emulation.lanes(form)}")  # it packs in that way
+    standalone.only_sources(monkeypatch, emulation.lanes(form))
     model, lowered = lowered_layers()
     command = ["cc", *emulation.flags(form), "-O0", "-Wall", "-Werror"]
     standalone.run_with(monkeypatch, standalone.build(lowered, tmp_path, command))
@@ -56,7 +60,7 @@ def test_each_x86_form(form, tmp_path, monkeypatch):
 
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_the_neon_form_under_emulation(tmp_path, monkeypatch):
-    monkeypatch.setenv("ACC_CPU_ISA", "portable4")
+    standalone.only_sources(monkeypatch, 4)
     model, lowered = lowered_layers()
     program = standalone.build(lowered, tmp_path, ["aarch64-linux-gnu-gcc", "-static"])
     standalone.run_with(monkeypatch, "qemu-aarch64", program)

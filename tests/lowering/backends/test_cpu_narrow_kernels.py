@@ -35,7 +35,7 @@ def packed_for():
     def layers(lanes):
         if lanes not in built:
             with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("ACC_CPU_ISA", f"portable{lanes}")
+                standalone.only_sources(patch, lanes)
                 built[lanes] = lowered_layers(narrow_layers())
         return built[lanes]
 

@@ -69,7 +69,7 @@ with_avx2 = pytest.mark.skipif(
     ],
 )
 def test_so_it_is_in_the_other_forms(lanes, command, runner, tmp_path, monkeypatch):
-    monkeypatch.setenv("ACC_CPU_ISA", f"portable{lanes}")
+    standalone.only_sources(monkeypatch, lanes)
     fast = lowered(conversions, *every_value())
     program = standalone.build(fast, tmp_path, command, only=["team.c"])
     standalone.run_with(monkeypatch, *runner, program)
