@@ -1,4 +1,4 @@
-"""Ops that were made with `torch.library`."""
+"""What the schemas of the ops under `torch.ops` say."""
 
 from __future__ import annotations
 
@@ -29,6 +29,13 @@ def spellings_of(function: Any) -> list[Any]:
         )
     packet = overload.overloadpacket
     return [overload, packet] if len(packet.overloads()) == 1 else [overload]
+
+
+def aten_results(name: str) -> list[str]:
+    """The type that each overload returns, such as `Tensor`, `int` or `tuple[Tensor, Tensor]`."""
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    results = ([str(each.type) for each in schema.returns] for schema in schemas)
+    return [each[0] if len(each) == 1 else f"tuple[{', '.join(each)}]" for each in results]
 
 
 def is_pure(function: Any) -> bool:

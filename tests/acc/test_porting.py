@@ -1,6 +1,7 @@
 """What code that was written for fx2trt's tracer uses."""
 
 import io
+import math
 import operator
 
 import pytest
@@ -19,7 +20,7 @@ from acc.acc_op_properties import (
 )
 from acc.acc_shape_prop import AccShapeProp
 from acc.errors import TraceError, UsageError
-from tests.support.tracing import checked_trace, op_names
+from tests.support.tracing import assert_like_eager, checked_trace, op_names
 
 pytestmark = pytest.mark.usefixtures("registrations_undone")
 
@@ -67,6 +68,22 @@ def test_shapes_let_more_be_normalized():
     assert others(traced) == []
     assert list(traced.graph.nodes)[-2].meta["tensor_rank"] == 2
     torch.testing.assert_close(traced(x), model(x))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.view(x.shape[:2][0], -1).relu(),
+        lambda x: (x.relu(), 1 / math.sqrt(x.size(1)), x.stride()[0] * 2, x.element_size() * 2),
+        lambda x: (x.relu(), x[0, 0].tolist()[0] + 1, torch.equal(x, x) + 1),
+        lambda x: torch.stack(x.unbind(0) + x.unbind(0)) + x.unbind(0)[1:][0].relu(),
+        lambda x: torch.cat((x.sort(1) + x.sort(2))[::2]) + x.sort(1)[0].relu().sum(),
+    ],
+)
+def test_numbers_and_tuples_are_not_taken_for_tensors(model):
+    acc_normalizer.normalize(traced := fx.symbolic_trace(model))
+    assert "relu" not in others(traced)
+    assert_like_eager(traced, model, torch.randn(2, 3, 4))
 
 
 def test_a_trace_may_be_normalized_later_and_a_write_to_an_input_is_kept():

@@ -19,9 +19,11 @@ from acc.capture.record import extensions, spellings
 from acc.ir import facts, metadata
 from acc.ir.registry import OPS, Op, Trait, activated
 from acc.torch_private import has_hooks, without_torchs_own
+from acc.torch_private.library_ops import aten_results
 
 _COUNTS = ("numel", "dim", "ndim", "nelement")
-_PYTHON_VALUES = ("size", "shape", "item", "tolist", "dtype", "device", "stride", "len", *_COUNTS)
+_SIZES = ("size", "shape", "stride", "strides")
+_PYTHON_VALUES = ("item", "tolist", "dtype", "device", "len")
 _REFLECTED = {  # their ops take a number on the left too
     operator.add: torch.add,
     operator.sub: torch.sub,
@@ -49,6 +51,14 @@ class _Value:
 
     def __getitem__(self, index: Any) -> Any:
         return acc_ops.getitem(input=self, idx=index)
+
+
+class _Sizes(_Value):
+    """A tuple of `_Count`s."""
+
+
+class _Parts(_Value):
+    """A tuple of tensors."""
 
 
 class _Count(int):
@@ -94,7 +104,7 @@ def _mapped(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _is_private(node: fx.Node) -> bool:
     """Whether only the call being replaced, and its replacement, can see a write to a tensor."""
     is_fresh = node.target in OPS and not metadata.traits(node) & ~Trait.POINTWISE
-    return is_fresh and len(node.users) == 2
+    return is_fresh and node.target is not acc_ops.attribute and len(node.users) == 2
 
 
 def normalize(module: fx.GraphModule, blocked: frozenset[Target]) -> None:
@@ -117,7 +127,7 @@ def _name_of(node: fx.Node) -> str:
 def _kind_of(node: fx.Node, kinds: dict[fx.Node, type]) -> type:
     """Which stand-in suits a node. Without facts, what is not plainly otherwise is a tensor."""
     if node not in kinds:
-        kinds[node] = _guessed(node, [kinds.get(x, _Operand) for x in node.all_input_nodes])
+        kinds[node] = _guessed(node, [_kind_of(x, kinds) for x in node.all_input_nodes])
     return kinds[node]
 
 
@@ -128,17 +138,41 @@ def _guessed(node: fx.Node, operands: list[type]) -> type:
     if node.op == "placeholder":
         is_plain = node.type in (None, Tensor) and not node.args and "*" not in str(node.target)
         return _Operand if is_plain else _Value
-    name = _name_of(node) if node.op in ("call_function", "call_method") else ""
-    if name in _PYTHON_VALUES:
-        has_dim = name == "size" and len(node.args) + len(node.kwargs) == 2
-        return _Count if has_dim or name in _COUNTS else _Value
-    if name == "getitem" and operands[0] is _Value:
-        whole, index = (*node.args, *node.kwargs.values())
-        is_a_size = _name_of(whole) in ("size", "shape")  # type: ignore[arg-type]
-        return _Value if not isinstance(index, int) else _Count if is_a_size else _Operand
-    if getattr(node.target, "__module__", None) == "_operator" and _Operand not in operands:
-        return _Count if node.target in _WHOLE_ARITHMETIC and _Value not in operands else _Value
-    return _Value if metadata.traits(node) & Trait.VARIABLE_LENGTH else _Operand
+    if node.op not in ("call_function", "call_method"):
+        return _Operand
+    name, module = _name_of(node), getattr(node.target, "__module__", None)
+    if name in _COUNTS:
+        return _Count
+    if name in _SIZES:
+        has_dim = node.target is not getattr and len(node.args) + len(node.kwargs) == 2
+        return _Count if has_dim else _Sizes
+    if name in _PYTHON_VALUES or module == "math":
+        return _Value
+    if name == "getitem":
+        return _kind_of_part(operands[0], (*node.args, *node.kwargs.values())[1])
+    if module == "_operator" and _Operand not in operands:
+        is_whole = node.target in _WHOLE_ARITHMETIC and set(operands) == {_Count}
+        return _Count if is_whole else _Value
+    return _Operand if module == "_operator" or node.target is getattr else _declared(node, name)
+
+
+def _kind_of_part(whole: type, index: Any) -> type:
+    if whole is _Operand or isinstance(index, slice):
+        return whole
+    kinds: dict[type, type] = {_Sizes: _Count, _Parts: _Operand}
+    return kinds.get(whole, _Value) if type(index) is int else _Value
+
+
+def _declared(node: fx.Node, name: str) -> type:
+    """By what an acc op, or aten's op of that name, says that it returns."""
+    if callable(node.target) and node.target in OPS:
+        results = [str(OPS[node.target].run.__annotations__.get("return", "Tensor"))]
+    else:
+        results = aten_results(name) or ["Tensor"]
+    kinds = {
+        _Value if "Tensor" not in each else _Parts if "[" in each else _Operand for each in results
+    }
+    return next(kind for kind in (_Operand, _Parts, _Value) if kind in kinds)
 
 
 class _Expansion:
@@ -180,7 +214,7 @@ class _Expansion:
             return layer.forward(*args, **kwargs)
         if target is operator.getitem:
             return acc_ops.getitem(input=args[0], idx=args[1])
-        if any(type(x) is _Value for x in (*args, *kwargs.values())):
+        if any(isinstance(x, _Value) for x in (*args, *kwargs.values())):
             raise _UnknownError
         if target in _REFLECTED and type(args[1]) is _Operand:
             return _mapped(_REFLECTED[target], args, kwargs)
@@ -213,8 +247,8 @@ class _Expansion:
         )
 
     def _stand_in(self, node: fx.Node) -> Any:
-        if (kind := _kind_of(node, self._kinds)) is _Value:
-            return _Value(node)
+        if issubclass(kind := _kind_of(node, self._kinds), _Value):
+            return kind(node)
         made: Any = _Count(1) if kind is _Count else torch.empty(0).as_subclass(_Operand)
         made.node = node
         return made

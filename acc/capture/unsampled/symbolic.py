@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from acc.capture import patches
 from acc.capture.python import reach, rewriter
 from acc.errors import TraceError
 from acc.ir.source import Source
@@ -40,7 +41,7 @@ def trace(
     functions = [function for cls in classes for function in reach.methods_run_by(cls)]
     tracer = _Tracer((*leaves, *_UNTRACEABLE))
     try:
-        with rewriter.rewritten(functions, tracer):
+        with patches.LOCK, rewriter.rewritten(functions, tracer):
             graph = tracer.trace(model, dict(concrete) if concrete else None)
     except fx.proxy.TraceError as error:
         raise TraceError(
