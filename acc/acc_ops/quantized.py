@@ -6,6 +6,8 @@ torch's deprecated quantization until a quantized op runs.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,10 +25,15 @@ from acc.torch_private import version_of
 _Op = Callable[..., Tensor]
 
 
+def _number(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    with contextlib.nullcontext() if tracing().is_computed(value) else tracing().paused():
+        return value.item()
+
+
 def _out_type(scale: Any, zero_point: Any, dtype: torch.dtype | None = None) -> TensorMetadata:
-    with tracing().paused():
-        scale, zero_point = (x.item() if isinstance(x, Tensor) else x for x in (scale, zero_point))
-    qparams = {"scale": scale, "zero_point": zero_point}
+    qparams = {"scale": _number(scale), "zero_point": _number(zero_point)}
     return build_raw_tensor_meta(dtype=dtype, qparams=qparams)
 
 
@@ -89,12 +96,18 @@ def rescale_quantize_per_channel(*, input: Tensor, acc_out_ty: TensorMetadata) -
 
 
 def _map_with_relu(name: str, mapper: Callable[..., Any], suffix: str = "") -> None:
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        packed = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.ScriptObject))
+        if any(tracing().is_computed(x) for x in packed):  # unpacking would freeze it
+            return NotImplemented
+        return mapper(*args, **kwargs)
+
     def then_relu(*args: Any, **kwargs: Any) -> Any:
-        result = mapper(*args, **kwargs)
+        result = alone(*args, **kwargs)
         return result if result is NotImplemented else result.relu()
 
-    maps(f"quantized.{name}{suffix}")(mapper)
-    maps(f"quantized.{name}_relu{suffix}")(then_relu)
+    maps(f"quantized.{name}{suffix}")(functools.wraps(mapper)(alone))
+    maps(f"quantized.{name}_relu{suffix}")(functools.wraps(mapper)(then_relu))
 
 
 def _arithmetic(name: str) -> _Op:
@@ -131,7 +144,7 @@ def quantized_linear(
     *, input: Tensor, weight: Tensor, bias: Tensor | None, acc_out_ty: TensorMetadata
 ) -> Tensor:
     if input.shape[-1:] == weight.shape[1:] == (0,):  # torch's kernel would leave it unwritten
-        sums = torch.nn.functional.linear(input.dequantize(), weight.dequantize(), bias)
+        sums = F.linear(input.dequantize(), weight.dequantize(), bias)
         return torch.quantize_per_tensor(sums, *_scale_and_zero(acc_out_ty), input.dtype)
     packed = torch.ops.quantized.linear_prepack(weight, bias)
     return torch.ops.quantized.linear(input, packed, *_scale_and_zero(acc_out_ty))

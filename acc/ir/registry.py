@@ -91,6 +91,10 @@ class Tracing(abc.ABC):
     def name_constant(self, tensor: Tensor, role: str) -> None: ...
 
     @abc.abstractmethod
+    def is_computed(self, value: Any) -> bool:
+        """Whether a tensor or a packed object is an input or a result, as opposed to a constant."""
+
+    @abc.abstractmethod
     def paused(self) -> AbstractContextManager[None]:
         """Run torch calls unrecorded and unwatched."""
 

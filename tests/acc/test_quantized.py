@@ -105,3 +105,21 @@ def test_a_linear_layer_with_no_inputs_gives_its_bias():
     out = acc_utils.build_raw_tensor_meta(qparams={"scale": 0.5, "zero_point": 100})
     result = acc_ops.quantized_linear(input=x, weight=weight, bias=bias, acc_out_ty=out)
     assert torch.equal(result.dequantize(), bias.expand(18, 3))
+
+
+def test_a_scale_that_the_model_computes_is_not_frozen():
+    def model(x):
+        codes = torch.quantize_per_tensor(x, 0.1, 128, torch.quint8)
+        return torch.ops.quantized.add(codes, codes, x.abs().max() / 60, 128).dequantize()
+
+    x = torch.randn(5, 9)
+    assert torch.equal(acc_tracer.trace(model, x)(x * 3), model(x * 3))
+
+
+def test_a_weight_that_the_model_packs_is_not_frozen():
+    def model(x):
+        weight = torch.quantize_per_tensor(x, 0.05, 0, torch.qint8)
+        return torch.ops.quantized.linear_dynamic(x, torch.ops.quantized.linear_prepack(weight))
+
+    x = torch.randn(5, 9)
+    assert torch.equal(acc_tracer.trace(model, x)(-x.flip(0)), model(-x.flip(0)))

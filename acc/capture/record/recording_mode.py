@@ -108,6 +108,9 @@ class RecordingMode(TorchFunctionMode, Recorder):
     def name_constant(self, tensor: Tensor, role: str) -> None:
         self.tape.attributes.name(tensor, f"{self.tape.place.module_path}_{role}")
 
+    def is_computed(self, value: Any) -> bool:
+        return self.tape.is_computed(value)
+
     def note_dtype_read(self) -> None:
         self.dtype_read_at = self.dtype_read_at or self.tape.source()
 
