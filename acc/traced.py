@@ -89,7 +89,9 @@ class TracedModule(Convertible, fx.GraphModule):
         old = {(t.dtype, t.device) for t in (*self.parameters(), *self.buffers())}
         old |= {(p.dtype, p.device or torch.device("meta")) for p in convention.tensor_patterns()}
         probes = {
-            (d, at): fn(torch.empty(0, dtype=d, device=at)) for d, at in old if not _is_quantized(d)
+            (d, at): fn(torch.empty(0, dtype=d, device=at))
+            for d, at in old
+            if not metadata.is_quantized(d)
         }
         dtypes = {dtype: new.dtype for (dtype, _), new in probes.items() if new.dtype != dtype}
         devices = {
@@ -135,10 +137,6 @@ class TracedModule(Convertible, fx.GraphModule):
         for module in self.modules():
             for holder, name, tensor in own_tensors(module):
                 holder[name] = twins.get(id(tensor), tensor)
-
-
-def _is_quantized(dtype: torch.dtype) -> bool:
-    return str(dtype).startswith("torch.q")
 
 
 def _restore(

@@ -13,13 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from acc.ir import codes, filters, mixing
+from acc.ir.rounding import AT_ONCE
 from acc.torch_private.on_demand import OnDemand, real
-
-_AT_ONCE = 1 << 18  # weights, so that what is made from them stays in cache
 
 
 def _pieces(matrix: Tensor) -> list[slice]:
-    step = max(_AT_ONCE // matrix.shape[1], 1)
+    step = max(AT_ONCE // matrix.shape[1], 1)
     return [slice(at, at + step) for at in range(0, len(matrix), step)]
 
 

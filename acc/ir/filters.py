@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acc.ir.rounding import Dims, Quantized, finite_scale
+from acc.ir.rounding import AT_ONCE, Dims, Quantized, finite_scale
 
 STEP = 8  # neighbouring weights of a kernel's row that a tile takes at once
 _INPUT_STEPS = 255
 _QUAD = 124  # rounding adds under 1 to each of four, and 128 * 255 fits 16 bits
 _HALVINGS = 5
-_AT_ONCE = 1 << 18  # weights, so that what is made from them stays in cache
 
 
 def int8_inputs(values: Tensor, dims: Dims) -> Quantized:
@@ -36,7 +35,7 @@ class Int8Filters(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor) -> Int8Filters:
-        parts = weight.split(max(_AT_ONCE // weight[0].numel(), 1))
+        parts = weight.split(max(AT_ONCE // weight[0].numel(), 1))
         return cls(*map(torch.cat, zip(*map(_int8_filters, parts), strict=True)))
 
     def decoded(self, shape: Sequence[int]) -> Tensor:

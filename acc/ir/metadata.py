@@ -45,6 +45,10 @@ def of_tensor(node: fx.Node) -> TensorMetadata:
     return cast(TensorMetadata, facts.tensor_meta[node])
 
 
+def is_quantized(dtype: torch.dtype | None) -> bool:
+    return str(dtype).startswith("torch.q")
+
+
 def sampled(node: fx.Node) -> Any:
     """What the node gave on the sample, with `TensorMetadata` in place of each tensor."""
     return facts.tensor_meta.get(node, facts.value.get(node))

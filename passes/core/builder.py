@@ -13,7 +13,7 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc import acc_ops
 from acc.ir import facts, metadata
-from acc.ir.registry import OPS, Op, Trait, active
+from acc.ir.registry import OPS, Op, Trait, activated
 from passes.core import analysis, derived
 from passes.shapes import sizes
 from passes.shapes.env import Shaped, ShapeEnv
@@ -22,6 +22,11 @@ from passes.shapes.rules.views import Pieces
 from passes.shapes.sizes import Size
 
 ops: Any = acc_ops  # for calls on nodes and symbolic sizes, which their annotations do not allow
+
+
+def named_ops(names: str) -> frozenset[Any]:
+    """The ops with these space-separated names."""
+    return frozenset(getattr(ops, name) for name in names.split())
 
 
 def env_of(module: fx.GraphModule | None) -> ShapeEnv:
@@ -120,22 +125,13 @@ def building(
 ) -> Iterator[NodeBuilder]:
     """New nodes go before `before`, and take their source line from `like`."""
     builder = NodeBuilder(module, like or before)
-    previous, active.recording = active.recording, builder
-    try:
-        with module.graph.inserting_before(before):
-            yield builder
-    finally:
-        active.recording = previous
+    with activated(builder), module.graph.inserting_before(before):
+        yield builder
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
+def unrecorded() -> contextlib.AbstractContextManager[None]:
     """Inside `building`, let acc ops compute on real tensors again."""
-    previous, active.recording = active.recording, None
-    try:
-        yield
-    finally:
-        active.recording = previous
+    return activated(None)
 
 
 def annotate(node: fx.Node, env: ShapeEnv) -> None:
@@ -223,8 +219,7 @@ def _result_dtype(node: fx.Node, index: int) -> Any:
 
 
 _FIXED_DTYPES: dict[Any, Any] = {ops.nonzero_static: torch.int64, ops.nms_mask: torch.bool}
-_CHANGE_DTYPE = frozenset(
-    getattr(acc_ops, name)
-    for name in "cat sum prod cumsum cumprod cummax any all sort topk max_dim_reduce "
-    "min_dim_reduce nonzero one_hot searchsorted arange tensor linspace".split()
+_CHANGE_DTYPE = named_ops(
+    "cat sum prod cumsum cumprod cummax any all sort topk max_dim_reduce min_dim_reduce nonzero "
+    "one_hot searchsorted arange tensor linspace"
 )

@@ -19,7 +19,7 @@ from torch import Tensor, fx
 from acc import acc_ops
 from acc.acc_ops.scalars import SCALAR_FUNCTIONS
 from acc.capture.record import spellings
-from acc.ir.registry import OPS, Op, active
+from acc.ir.registry import OPS, Op, activated
 from acc.torch_private import without_torchs_own
 from passes.shapes.env import MisfitError, Shaped, ShapeEnv, UnknownError
 from passes.shapes.rules import RULES, apply_rule
@@ -115,15 +115,13 @@ class _Rules:
 
 def evaluate(env: ShapeEnv, module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:
     """The node's symbolic result. Raises `UnknownError` or `MisfitError`."""
-    previous, active.recording = active.recording, _Rules(env)
     try:
-        return _shaped(_dispatch(module, node, _abstract(args), _abstract(kwargs)))
+        with activated(_Rules(env)):
+            return _shaped(_dispatch(module, node, _abstract(args), _abstract(kwargs)))
     except (IndexError, ValueError) as error:  # a dim out of range, or a layer's own rank check
         raise MisfitError(str(error)) from error
     except (TypeError, AttributeError, RuntimeError, AssertionError) as error:
         raise UnknownError from error  # it needs more than shapes, or to know an unknown size
-    finally:
-        active.recording = previous
 
 
 def _dispatch(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any) -> Any:

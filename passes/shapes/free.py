@@ -24,14 +24,14 @@ from acc.traced import TracedModule
 from passes.shapes import equations, sizes
 from passes.shapes.dynamic import FreeSizes, input_nodes, input_shapes
 from passes.shapes.env import Condition, Shaped, ShapeEnv
-from passes.shapes.inference import infer_graph, infer_nodes, shape_of, sizes_in, symbolic
+from passes.shapes.inference import infer_nodes, shape_of, sizes_in, symbolic
 from passes.shapes.sizes import Shape, Size
 from passes.shapes.strides import hold_strides
 
 _REACH = 256  # how far from the sample another value of a size is looked for
 
 # Of a tensor's count of elements. Windows that are padded in three dims, again and again, pass it
-MAX_FORMULA = 1500
+_MAX_FORMULA = 1500
 
 
 def infer_module(
@@ -41,7 +41,7 @@ def infer_module(
     env = ShapeEnv()
     if spec is not True and not isinstance(spec, FreeSizes):
         shapes = input_shapes(traced, spec, env)
-        infer_graph(traced.graph, env, input_nodes(traced.graph, shapes))
+        infer_nodes(traced.graph.nodes, env, input_nodes(traced.graph, shapes))
         return env, shapes
     shapes, strided = _own_symbols(traced, spec, env), layout_dependent()
     while True:
@@ -61,7 +61,7 @@ def _infer_unless_tangled(graph: fx.Graph, env: ShapeEnv, inputs: dict[fx.Node, 
     for node in graph.nodes:
         infer_nodes([node], env, inputs)
         factors = [size for size in sizes_in(symbolic(node)) if isinstance(size, sympy.Expr)]
-        if metadata.is_tensor(node) and _multiplied(factors)[1] > MAX_FORMULA:
+        if metadata.is_tensor(node) and _multiplied(factors)[1] > _MAX_FORMULA:
             rounded = sizes.symbols_in(*(f for size in factors for f in size.atoms(sympy.Function)))
             if tangled := rounded & env.ranges.keys() - env.data_dependent:
                 return tangled

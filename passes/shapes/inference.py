@@ -71,12 +71,8 @@ def _shaped_in(value: Any) -> list[Shaped]:
     return [value] if isinstance(value, Shaped) else []
 
 
-def infer_graph(graph: fx.Graph, env: ShapeEnv, inputs: Mapping[fx.Node, Shape]) -> None:
-    """Give every node its symbolic result. Inputs not in `inputs` have their sample's shape."""
-    infer_nodes(graph.nodes, env, inputs)
-
-
 def infer_nodes(nodes: Iterable[fx.Node], env: ShapeEnv, inputs: Mapping[fx.Node, Shape]) -> None:
+    """Give each node its symbolic result. Inputs not in `inputs` have their sample's shape."""
     for node in nodes:
         if node in inputs:
             derived.symbolic[node] = Shaped(inputs[node], metadata.of_tensor(node).dtype)
