@@ -27,7 +27,7 @@ from torch import fx
 from acc import acc_ops
 from acc.errors import PassError
 from acc.ir import facts, metadata
-from acc.ir.registry import OPS, Op, Trait, active
+from acc.ir.registry import OPS, Op, Trait, activated
 from acc.ir.source import is_library
 from passes.core import analysis, derived
 from passes.core.builder import NodeBuilder, building, can_read
@@ -67,6 +67,8 @@ def require(condition: Any, reason: str) -> None:
 def require_private(root: fx.Node) -> None:
     """For a replacement that may share memory, or lie in it, otherwise than `root` does."""
     require(not analysis.escapes(root), "code outside the graph would see other memory")
+    is_complex = getattr(analysis.dtype_of(root), "is_complex", False)
+    require(not is_complex, "a copy also resolves a lazy conjugate")
 
 
 def require_sizes(node: fx.Node) -> Shape:
@@ -101,11 +103,8 @@ class _PatternRecorder:
 def _compile(pattern: Callable[..., Any]) -> _Call:
     if pattern in OPS:
         return _Call(pattern, {name: _Variable(name) for name in OPS[pattern].parameters})
-    previous, active.recording = active.recording, _PatternRecorder()
-    try:
+    with activated(_PatternRecorder()):
         tree: _Call = pattern(*map(_Variable, inspect.signature(pattern).parameters))
-    finally:
-        active.recording = previous
     return tree
 
 

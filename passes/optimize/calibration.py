@@ -29,7 +29,7 @@ from passes.shapes.inference import infer_node, shape_of
 
 _WIDE_OPS = (ops.linear, ops.fused_linear, ops.conv2d, ops.fused_conv2d)
 _NORMS = (ops.layer_norm, ops.rms_norm)
-_COMMUTING = ("relu", "leaky_relu")  # f(x / s) = f(x) / s
+_COMMUTING = (ops.relu, ops.leaky_relu)  # f(x / s) = f(x) / s
 
 
 @dataclass(frozen=True, eq=False)
@@ -215,7 +215,7 @@ def _maker_of(value: Any, dim: int) -> _Maker | None:
         return _Maker(value) if is_plain and is_wide and all(map(is_constant, affine)) else None
     if _is_layer(value):
         activation = argument(value, "activation")
-        commutes = activation is None or activation[0] in _COMMUTING
+        commutes = activation is None or getattr(ops, activation[0]) in _COMMUTING
         is_open = commutes and argument(value, "residual") is None
         return _Maker(value) if is_open and channel_dim(value) == dim else None
     if (start := _start_in_a_layer(value, dim)) is not None:
@@ -229,7 +229,7 @@ def _proportional(value: fx.Node, dim: int) -> Iterator[fx.Node]:
     """The operands that, with a channel divided, would divide that channel of `value`."""
     if is_call(value, ops.mul):
         operands = [argument(value, "input"), argument(value, "other")]
-    elif metadata.target_name(value) in _COMMUTING or (dim == -1 and analysis.is_reshape(value)):
+    elif is_call(value, *_COMMUTING) or (dim == -1 and analysis.is_reshape(value)):
         operands = [argument(value, "input")]
     else:
         return
@@ -247,8 +247,7 @@ def _start_in_a_layer(value: fx.Node, dim: int) -> int | None:
         start, stop = argument(part, "start"), argument(part, "stop")
         if not (is_call(part, ops.slice_tensor) and type(start) is type(stop) is int):
             return None
-        is_plain = argument(part, "dim") == dim and argument(part, "step") == 1
-        return range(start, stop) if is_plain and 0 <= start < stop else None
+        return range(start, stop) if argument(part, "dim") == dim and 0 <= start < stop else None
 
     if (own := span(value)) is None or not _is_layer(whole := argument(value, "input")):
         return None

@@ -19,6 +19,7 @@ from passes.core.rewrite import require, require_sizes, rewrite_pass, rule
 from passes.shapes.inference import shape_of
 
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
+_MAX_STEPS = 64  # of a computation that is followed back, such as an unrolled recurrence
 _Pairs = Callable[[Any], Any]
 
 
@@ -35,12 +36,13 @@ def _pairs_of(z: Any) -> Any:
 
     @functools.cache
     def pairs(node: Any) -> Any:
+        require(pairs.cache_info().misses <= _MAX_STEPS, "too many complex ops lead to it")
         require(analysis.dtype_of(node) == analysis.dtype_of(z), "it mixes complex and real")
         require(not analysis.is_ordered(node), "it touches memory that changes")
         if analysis.is_call(node, ops.view_as_complex):
             return node.kwargs["input"]
         if analysis.is_constant(node):
-            return ops.view_as_real(input=node)
+            return ops.view_as_real(input=ops.clone(input=node))  # it may be a lazy conjugate
         if node.target in (ops.add, ops.sub, ops.mul, ops.div):
             return _arithmetic(node, pairs)
         if analysis.is_call(node, ops.polar):

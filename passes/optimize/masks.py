@@ -156,6 +156,7 @@ def expand_last(root: fx.Node, **arguments: Any) -> Any:
     if only_moves or not symbolic(small).rank:  # a tensor with no dims promotes by other rules
         return None
     require_private(root)
+    require(not metadata.is_quantized(dtype_of(small)), "it is quantized")
     require(not can_fault(root), "it would fail where the expanded tensor is empty")
     arguments = {name: small if x is wide else x for name, x in arguments.items()}
     return ops.expand(input=analysis.op_of(root)(**arguments), sizes=require_sizes(root))

@@ -21,7 +21,7 @@ from acc.ir import facts, metadata
 from acc.ir.registry import Trait
 from passes.core import analysis, derived
 from passes.core.analysis import dtype_of
-from passes.core.builder import building, env_of, ops
+from passes.core.builder import building, env_of, named_ops, ops
 from passes.core.manager import Pass
 from passes.core.rewrite import DeclineError, require
 from passes.shapes.inference import shape_of
@@ -39,11 +39,13 @@ class Grid:
     zero: int | fx.Node
     codes: tuple[int, int]  # the least and the largest
     is_uniform: bool = True
+    qparams: Any = None  # as torch was given them
 
     @classmethod
     def of(cls, tensor: fx.Node, qparams: dict[str, Any] | None = None) -> Grid:
         meta = metadata.of_tensor(tensor)
         qparams = qparams or meta.qparams
+        require(meta.qparams, "a pass made it, so its scale is not known")
         require(str(meta.dtype) in _CODES, f"it is {meta.dtype}")
         require("float" not in str(meta.qparams["qscheme"]), "its zero points are floats")
         after = len(meta.shape) - 1 - qparams["axis"] % len(meta.shape) if "axis" in qparams else 0
@@ -58,7 +60,7 @@ class Grid:
 
         zero = qparams["zero_point"]
         zero = zero if isinstance(zero, int) else floats(zero)
-        return cls(floats(qparams["scale"]), zero, _CODES[str(meta.dtype)], not shape)
+        return cls(floats(qparams["scale"]), zero, _CODES[str(meta.dtype)], not shape, qparams)
 
     def nearest(self, steps: fx.Node) -> Steps:
         below = -self.zero if isinstance(self.zero, int) else ops.neg(input=self.zero)
@@ -91,8 +93,9 @@ def _div(a: Any, b: Any) -> Any:
     return ops.div(input=a, other=b)
 
 
-def _of_constant(tensor: fx.Node) -> Steps:
-    require(analysis.is_constant(tensor), f"{tensor.name} is quantized outside the graph")
+def _of_weight(tensor: fx.Node) -> Steps:
+    """It was copied out of a packed object when it was traced, so its scales cannot change."""
+    require(analysis.is_constant(tensor), "its weight is computed at run time")
     grid = Grid.of(tensor)
     return Steps(ops.round(input=_div(ops.dequantize(input=tensor), grid.scale)), grid)
 
@@ -103,7 +106,7 @@ def _by_channel(vector: fx.Node, later_dims: int) -> Any:
 
 def _sums(input: Steps, weight: fx.Node, **window: Any) -> tuple[fx.Node, fx.Node]:
     """Of a linear layer, or with a window of a convolution; and the value of one, by channel."""
-    steps, qparams = _of_constant(weight), metadata.of_tensor(weight).qparams
+    steps, qparams = _of_weight(weight), metadata.of_tensor(weight).qparams
     require(qparams.get("axis", 0) == 0, "its weight's scales are not by output")
     operands, zero = {"input": input.counts, "weight": steps.counts}, input.grid.zero
     is_bytes = steps.grid.codes[0] < 0 and not torch.tensor(qparams["zero_point"]).any()
@@ -185,18 +188,14 @@ def _quantize(out: Grid, input: fx.Node) -> Steps:
     return out.quantized(ops.nan_to_num(input=input, nan=float("inf")))
 
 
-def _named(names: str) -> frozenset[Any]:
-    return frozenset(getattr(ops, name) for name in names.split())
-
-
 # Each takes the result's grid, and the op's arguments.
 _TO_A_GRID: dict[Any, Callable[..., Steps]] = {
-    **dict.fromkeys(_named("quantize_per_tensor quantize_per_channel"), _quantize),
+    **dict.fromkeys(named_ops("quantize_per_tensor quantize_per_channel"), _quantize),
     **dict.fromkeys(
-        _named("rescale_quantize_per_tensor rescale_quantize_per_channel"),
+        named_ops("rescale_quantize_per_tensor rescale_quantize_per_channel"),
         lambda out, input: out.quantized(input.values),
     ),
-    **dict.fromkeys(_named("quantized_linear quantized_conv2d"), _layer),
+    **dict.fromkeys(named_ops("quantized_linear quantized_conv2d"), _layer),
     ops.quantized_cat: _joined,
     ops.quantized_hardswish: _hardswish,
     ops.quantized_add: _sum,
@@ -205,9 +204,9 @@ _TO_A_GRID: dict[Any, Callable[..., Steps]] = {
 }
 QUANTIZED_OPS = (*_TO_A_GRID, ops.dequantize, ops.quantized_dynamic_linear)
 # These keep their input's grid, as views do.
-_PICKING = _named("clone contiguous flip getitem laid_out max_pool1d max_pool2d relu size tile")
-_AVERAGING = _named("adaptive_avg_pool2d avg_pool2d mean")
-_SQUASHING = _named("hardsigmoid sigmoid tanh")  # onto a grid that follows from the dtype
+_PICKING = named_ops("clone contiguous flip getitem laid_out max_pool1d max_pool2d relu size tile")
+_AVERAGING = named_ops("adaptive_avg_pool2d avg_pool2d mean")
+_SQUASHING = named_ops("hardsigmoid sigmoid tanh")  # onto a grid that follows from the dtype
 
 
 class _Unpacker:
@@ -232,12 +231,8 @@ class _Unpacker:
             if not node.users:
                 node.graph.erase_node(node)
             elif metadata.is_tensor(node) and steps.grid.is_uniform:
-                meta = metadata.of_tensor(node)
+                out_type = build_raw_tensor_meta(dtype=dtype_of(node), qparams=steps.grid.qparams)
                 with building(self._module, before=node):
-                    qparams = {"scale": steps.grid.scale, "zero_point": steps.grid.zero}
-                    if isinstance(steps.grid.zero, int):
-                        qparams["scale"] = meta.qparams["scale"]
-                    out_type = build_raw_tensor_meta(dtype=meta.dtype, qparams=qparams)
                     again = ops.quantize_per_tensor(input=steps.values, acc_out_ty=out_type)
                 if all(user.op == "output" for user in node.users):
                     analysis.reserve_for_caller(again)
@@ -253,7 +248,10 @@ class _Unpacker:
     def _operand(self, tensor: Any, *, is_uniform: bool = True) -> Any:
         if tensor not in self.steps and not _is_quantized(tensor):
             return tensor
-        steps = self.steps.get(tensor) or _of_constant(tensor)
+        if tensor not in self.steps:  # a buffer may be given another scale, and no op reads that
+            is_folded = analysis.is_constant(tensor) and tensor.op == "call_function"
+            require(is_folded, f"{tensor.name} is quantized outside the graph")
+        steps: Any = self.steps.get(tensor) or self._result(tensor)
         require(steps.grid.is_uniform or not is_uniform, "it has a scale for each channel")
         return steps
 
@@ -272,8 +270,9 @@ class _Unpacker:
             for name in filter(kwargs.__contains__, ("input", "other", "tensors")):
                 kwargs[name] = fx.map_arg(kwargs[name], self._operand)
             return _TO_A_GRID[op](out, **kwargs)
-        require(kwargs.get("input") in self.steps, "its input is not known")
-        return self._on_its_own_grid(node, self._operand(kwargs.pop("input")), kwargs)
+        input = kwargs.pop("input", None)
+        require(input in self.steps or _is_quantized(input), "its input is not quantized")
+        return self._on_its_own_grid(node, self._operand(input), kwargs)
 
     def _on_its_own_grid(self, node: fx.Node, input: Steps, options: dict[str, Any]) -> Any:
         op: Any = node.target
@@ -294,7 +293,7 @@ class _Unpacker:
 
 
 def _is_quantized(node: fx.Node) -> bool:
-    return bool(dtype_of(node) and metadata.of_tensor(node).is_quantized)
+    return metadata.is_quantized(dtype_of(node))
 
 
 def unpack_quantized(leave: Collection[Any]) -> Pass:

@@ -22,27 +22,24 @@ from acc.ir import facts, metadata
 from acc.ir.registry import OPS, Trait
 from passes.core import analysis, derived
 from passes.core.analysis import argument, dtype_of, is_call
-from passes.core.builder import building, ops
+from passes.core.builder import building, named_ops, ops
 from passes.core.manager import Pass
 from passes.shapes import Shaped
 from passes.shapes.inference import set_symbolic, symbolic
 
 HALVES = (torch.bfloat16, torch.float16)
 
-
-def _named(names: str) -> frozenset[Any]:
-    return frozenset(getattr(ops, name) for name in names.split())
-
-
-_PRODUCTS = _named(
+_PRODUCTS = named_ops(
     "linear fused_linear matmul einsum grouped_mm scaled_dot_product_attention lstm gru conv1d "
     "conv2d conv3d fused_conv2d conv_transpose1d conv_transpose2d conv_transpose3d rnn_tanh "
     "rnn_relu"
 )
 # Like any op whose result is not a float, these turn a last bit into a whole step.
-_STEPPED = _named("floor ceil round trunc sign floor_div trunc_div remainder fmod nan_to_num histc")
+_STEPPED = named_ops(
+    "floor ceil round trunc sign floor_div trunc_div remainder fmod nan_to_num histc"
+)
 # Like views, these only pick elements, and are exact in any dtype.
-_MOVES = _named(
+_MOVES = named_ops(
     "cat clone flip gather getitem index_copy index_select laid_out masked_fill masked_scatter pad "
     "repeat_interleave roll scatter setitem tile to_dtype tril triu where"
 )
@@ -65,7 +62,8 @@ def _can_widen(node: fx.Node, half: torch.dtype) -> bool:
     if node in derived.unruled or metadata.traits(node) & _SEES_MEMORY:
         return False
     is_plain = isinstance(symbolic(node), Shaped) or (
-        isinstance(symbolic(node), tuple) and all(map(analysis.is_element, node.users))
+        isinstance(symbolic(node), tuple)  # whose parts are rounded as they are picked
+        and all(analysis.is_element(user) and _can_widen(user, half) for user in node.users)
     )
     if len({analysis.device_of(n) for n in (node, *node.all_input_nodes) if _dtypes(n)}) != 1:
         return False
@@ -187,11 +185,11 @@ def own_format(layer: fx.Node) -> str | None:
     """The 16-bit format that the model has this float32 layer in, if it is in one."""
 
     def was(half: torch.dtype, weight: Any) -> bool:
-        if is_call(weight, ops.cat):
-            return all(was(half, part) for part in argument(weight, "tensors"))
-        if not isinstance(weight, fx.Node) or is_call(weight, ops.to_dtype):
-            return weight is not None and derived.widened_from.get(weight) == half
-        return was(half, argument(weight, "input"))  # through what has been folded into it
+        while isinstance(weight, fx.Node) and not is_call(weight, ops.to_dtype):
+            if is_call(weight, ops.cat):
+                return all(was(half, part) for part in argument(weight, "tensors"))
+            weight = argument(weight, "input")  # through what has been folded into it
+        return isinstance(weight, fx.Node) and derived.widened_from.get(weight) == half
 
     weight = argument(layer, "weight")
     if was(torch.bfloat16, weight):
