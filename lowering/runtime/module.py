@@ -84,10 +84,14 @@ class LoweredModule(Convertible):
         return variant.run(self._program(), inputs, found)
 
     def _run_in_pytorch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._follower:
-            with real_ops(), activated(None):
-                self._follower.catch_up()  # so that the graph has the model's present weights
+        with real_ops(), activated(None):
+            self._require_weights("run op by op")
         return self._variant.code.built.optimized(*args, **self._keywords.without(kwargs))
+
+    def _require_weights(self, purpose: str) -> None:
+        """Have the recipe and the graph refer to the weights that a call would use."""
+        if self._follower:
+            self._follower.require_weights(purpose)
 
     def _check_stand_ins(self, tensors: Sequence[Tensor]) -> None:
         """A subclass that the model was traced with goes to PyTorch's ops alone."""
@@ -116,7 +120,7 @@ class LoweredModule(Convertible):
 
         Under a `precision`, narrow layers' weights are saved narrow, unless `full_weights` is set.
         """
-        recipe, code = self._recipe_now(), self._variant.code
+        recipe, code = self._recipe_now("saved"), self._variant.code
         is_rounded = any(isinstance(each, Rounded) for each in recipe.objects.values())
         if full_weights and is_rounded:
             raise usage_error(
@@ -137,6 +141,7 @@ class LoweredModule(Convertible):
             name: Of the library, and the prefix of its names. By default, the folder's.
             target: Its instruction set, such as "avx2" or "neon". By default, this machine's.
         """
+        self._require_weights("exported")
         self._program()
         built = self._variant.code.built
         backend = built.stitched.backend
@@ -159,17 +164,20 @@ class LoweredModule(Convertible):
             new = refit.replacements(
                 recipe.keys, recipe.objects, changing, state_dict, strict=strict
             )
+            if new.keys() != recipe.keys.of_path.keys():
+                self._require_weights("refitted in part")
             variant.use(new, WeightStore())  # so that even a write that was not seen is packed
             variant.recipe = replace(variant.recipe, error=None)
             self._start(variant, None, self._keywords)  # which lets go of the model
 
-    def _recipe_now(self) -> Recipe:
-        self._program()  # which takes over any weight that the model has replaced
+    def _recipe_now(self, purpose: str) -> Recipe:
+        self._require_weights(purpose)
+        self._program()  # which refuses a weight of another kind
         return replace(self._variant.recipe, neutral_keywords=self._keywords.all())
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: vars(self)[name] for name in vars(nn.Module())}
-        return state | {"_recipe": self._recipe_now()}
+        return state | {"_recipe": self._recipe_now("copied")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -15,7 +15,7 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 
-from acc.errors import GuardError
+from acc.errors import GuardError, UsageError
 from lowering import Backend, load, lower, optimize
 from lowering.backends import reference
 from tests.support.changes import OTHER_CHANGES, WEIGHT_CHANGES, Net, first, ids, shifted
@@ -107,7 +107,7 @@ def test_a_write_to_a_few_rows_of_a_mapped_checkpoint_is_seen(tmp_path):
     assert path.read_bytes() == saved
 
 
-def test_a_merged_adapter_is_not_added_twice():
+def test_a_merged_adapter_is_not_added_twice(tmp_path):
     config = transformers.BertConfig(hidden_size=24, num_hidden_layers=1, intermediate_size=32)
     lora = peft.LoraConfig(target_modules=["value"], init_lora_weights=False)
     model, x = peft.get_peft_model(transformers.BertModel(config), lora).eval(), ids()
@@ -115,7 +115,17 @@ def test_a_merged_adapter_is_not_added_twice():
     model.merge_adapter()
     with pytest.warns(UserWarning, match="merged_adapters"):
         assert_close(fast(x)[0], before, rtol=1e-4, atol=1e-4)
+    for read_its_weights in (
+        lambda: fast.save(tmp_path / "model.acc"),
+        lambda: fast.export(tmp_path / "library"),
+        lambda: fast.refit({}, strict=False),
+        lambda: copy.deepcopy(fast),
+        lambda: lower(lambda x: fast(x)[0], x),
+    ):
+        with pytest.raises(UsageError, match=r"merged_adapters.*written over"):
+            read_its_weights()
     model.unmerge_adapter()
+    fast.save(tmp_path / "model.acc")
     model.load_state_dict(shifted(model))
     assert_close(fast(x)[0], model(x)[0], rtol=1e-3, atol=1e-3)
 
