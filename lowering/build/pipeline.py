@@ -50,7 +50,7 @@ class Built:
 def build(graph: TracedModule, backend: Backend, settings: Settings, dynamic_shapes: Any) -> Built:
     """`graph` is edited in place."""
     manager = run_passes(graph, backend, settings, dynamic_shapes)
-    refusal = _refusals(backend, settings)
+    refusal = refusals_under(backend, settings)
     if backend.sizes != "any":
         expect_sizes(graph)
 
@@ -76,12 +76,12 @@ def run_passes(
     progress.info("optimizing %d nodes", len(graph.graph.nodes))
     manager = pipeline(backend, settings, dynamic_shapes)
     manager.dump = os.environ.get("ACC_DUMP") or None
-    with restricted_by(_refusals(backend, settings)):
+    with restricted_by(refusals_under(backend, settings)):
         manager.run_in_place(graph)
     return manager
 
 
-def _refusals(backend: Backend, settings: Settings) -> Refusal:
+def refusals_under(backend: Backend, settings: Settings) -> Refusal:
     return partition.refusals(backend, settings.leave_to_pytorch, defers=settings.fallback)
 
 

@@ -21,7 +21,7 @@ from acc import acc_tracer
 from acc.errors import AccError, UsageError
 from acc.ir import structure
 from acc.ir.source import Source
-from lowering import Backend, LoweredModule, lower
+from lowering import Backend, LoweredModule, lower, restore
 from lowering.build.pipeline import progress
 from lowering.cli import blame, dynamic, inputs, libraries, media
 from lowering.cli.libraries import Loaded, nearest
@@ -61,7 +61,7 @@ class Subject:
             self._loaded = libraries.with_processor(self._loaded, name)
         self.model = self._loaded.model
         if isinstance(self.model, nn.Module):
-            self.model.eval()
+            restore(self.model).eval()  # it is the reference, even if its factory optimizes it
             if self._is_on_gpu():
                 self.model.cuda()
         if not (specs := job.inputs or self._loaded.specs) and self._loaded.call is None:

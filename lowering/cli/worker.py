@@ -26,6 +26,7 @@ from lowering.cli.blame import explained
 from lowering.cli.models import Job, Subject
 from lowering.cli.results import Result
 from lowering.cli.suite import Row
+from lowering.debug import candidates
 from lowering.debug.comparison import Comparison
 from lowering.debug.timing import median_seconds
 from lowering.runtime import verify
@@ -171,7 +172,7 @@ class _Check:
     def _eagers_results(self) -> expected.Expected:
         results: dict[str, dict[str, Tensor]] = {}
         for label, call in self._calls.items():
-            with verify.undone([self._model], call):
+            with candidates.undone([self._model], call):
                 result = agreement.outcome(self._model, *call)["the result"]
             results[label] = dict(agreement.named_tensors(result, ("the result",)))
         given = (structure.tensors_in(call) for call in self._calls.values())

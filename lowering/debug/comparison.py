@@ -14,9 +14,10 @@ from acc import agreement
 from acc.agreement import Finding
 from acc.errors import UsageError
 from acc.ir.source import Source
-from lowering.debug import optimized
+from lowering.debug import candidates
 from lowering.debug.text import table
 from lowering.runtime import verify
+from lowering.runtime.adaptive.module_site import plain
 from lowering.runtime.given_calls import several_calls
 
 Tolerance = float | Mapping[torch.dtype, float] | None
@@ -91,8 +92,8 @@ def compare(
     Every call starts from the present state, which is left as it is.
 
     Args:
-        model: The reference, run in eager.
-        candidate: What `trace`, `lower` or `load` returned, or any other callable.
+        model: The reference, run in eager even if it is optimized.
+        candidate: What `trace`, `lower`, `load` or `optimize` returned, or any other callable.
         inputs: A list of calls. Each is a tensor, a tuple of arguments, a dict of keyword
             arguments, or a pair of such a tuple and such a dict.
         tolerance: The largest error to allow, as a share of a value's scale (as a rule, its
@@ -142,9 +143,7 @@ def tolerances(
                 "pass rtol and atol, as numbers such as 1e-4, or else tolerance",
             )
         return agreement.ElementWise(rtol or 0.0, atol or 0.0)
-    usual = verify.tolerances_for(candidate)
-    if optimized.is_optimized(candidate):
-        usual = verify.tolerances_at(optimized.precision_of(candidate))
+    usual = candidates.usual_tolerances(candidate)
     if tolerance is None:
         return usual
     given = tolerance if isinstance(tolerance, Mapping) else dict.fromkeys(usual, tolerance)
@@ -175,7 +174,7 @@ def compare_call(
     Where eager is as far from float64, a small difference is none. A firm tolerance still bounds
     it, as a share of the tensor's largest value.
     """
-    with verify.undone([model, candidate], call):
+    with candidates.undone([model, candidate], call), plain():  # the two may be one object
         try:
             expected = agreement.outcome(model, *call)
         except TypeError as error:
@@ -184,13 +183,13 @@ def compare_call(
                 Source.of_caller(),
                 "each entry of the inputs is a whole call: for two arguments, pass [(x, y)]",
             ) from error
-    with verify.undone([model, candidate], call):
+    with candidates.undone([model, candidate], call):
         try:
             actual = agreement.outcome(candidate, *call)
         except Exception as error:
             problem = f"raised {type(error).__name__}: {error}"
             return [Finding("the call", problem, error=math.inf, raised=error)]
-    graph = verify.graph_of(candidate)
+    graph = candidates.graph_of(candidate)
     results = agreement.named_tensors(expected["the result"], ("the result",))
     remarks = {where: agreement.remark_on(tensor) for where, tensor in results}
     found = [
@@ -204,7 +203,7 @@ def compare_call(
 
     if isinstance(allowed, agreement.ElementWise) or not any(map(may_be_rounding, found)):
         return found
-    with verify.undone([model, candidate], call):
-        yardstick = verify.in_another_precision(model, call, verify.precision_of(candidate))
+    with candidates.undone([model, candidate], call), plain():
+        yardstick = verify.in_another_precision(model, call, candidates.lowered_precision(candidate))
     again = verify.findings(expected, actual, graph, allowed, yardstick)
     return [new if may_be_rounding(old) else old for old, new in zip(found, again, strict=True)]

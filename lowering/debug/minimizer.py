@@ -21,15 +21,15 @@ from acc.ir.source import Source
 from acc.traced import TracedModule
 from lowering.artifact import files
 from lowering.artifact.recipe import Recipe
-from lowering.build import partition
-from lowering.build.pipeline import Built, pipeline
+from lowering.build.pipeline import Built, pipeline, refusals_under
 from lowering.build.stitch import convert
-from lowering.debug import reproduction
+from lowering.debug import candidates, reproduction
 from lowering.debug.comparison import Tolerance, compare_call, tolerances
 from lowering.debug.stepper import Stepper
 from lowering.kit.backend import Partition
 from lowering.kit.weights import Weights
 from lowering.runtime import verify
+from lowering.runtime.adaptive.module_site import plain
 from lowering.runtime.given_calls import one_call
 from lowering.runtime.module import LoweredModule, parts_of
 from lowering.runtime.variant import may_change
@@ -80,12 +80,12 @@ def minimize(
         script: Where to write a program that shows a backend's fault on that op alone. Its
             tensors, and a copy of a plug-in, go beside it.
     """
-    if (graph := verify.graph_of(candidate)) is None:
+    if (graph := candidates.graph_of(candidate)) is None:
         what = f"the candidate is a {type(candidate).__name__}, which has no graph"
         raise UsageError(what, Source.of_caller(), "pass what `trace` or `lower` returned")
     call, allowed = one_call(inputs, kwargs), tolerances(candidate, tolerance, rtol, atol)
     target = None if script is None else files.writable(script)
-    with verify.undone([candidate], call):
+    with candidates.undone([candidate], call):
         graph.convention.enter(*call)  # a call that it refuses is no fault of an op
 
     def problem_of(form: Callable[..., Any]) -> str | None:
@@ -109,7 +109,7 @@ def minimize(
 def _values(graph: TracedModule, call: verify.Call) -> dict[fx.Node, Any]:
     """What PyTorch computes at each node, up to one that fails."""
     values = {}
-    with verify.undone([graph], call), contextlib.suppress(Exception):
+    with candidates.undone([graph], call), contextlib.suppress(Exception):
         stepper = Stepper(graph, call)
         writes = any(metadata.traits(n) & Trait.WRITES or may_change(n) for n in graph.graph.nodes)
         with autocast.switched(graph.convention.autocast, on=False):
@@ -152,18 +152,15 @@ def _layer_outputs(model: nn.Module, call: verify.Call) -> list[tuple[str, Tenso
 
             if not isinstance(layer, torch.jit.ScriptModule):
                 hooks.enter_context(layer.register_forward_hook(note))
-        with verify.undone([model], call):
+        with candidates.undone([model], call), plain():
             agreement.outcome(model, *call)
     return outputs
 
 
 def _in_passes(recipe: Recipe, built: Built, call: verify.Call, problem: str) -> Culprit:
     backend, graph = built.stitched.backend, recipe.captured()
-    refusal = partition.refusals(
-        backend, recipe.settings.leave_to_pytorch, defers=recipe.settings.fallback
-    )
     try:
-        with restricted_by(refusal):
+        with restricted_by(refusals_under(backend, recipe.settings)):
             pipeline(backend, recipe.settings, recipe.dynamic or None).run_in_place(graph, call)
     except PassError as error:
         return Culprit("passes", error.what)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from acc.ir import structure
+from lowering.debug import candidates
 from lowering.debug.timing import now
 from lowering.runtime import verify
 from lowering.runtime.adaptive import stand_in
@@ -25,14 +26,6 @@ class NativeCall:
     seconds: float
 
 
-def is_optimized(model: Any) -> bool:
-    return bool(stand_in.stand_ins_of(model))
-
-
-def precision_of(model: Any) -> str | None:
-    return next(iter(stand_in.sites_of(model).values())).optimization.settings.precision
-
-
 def busiest_variants(model: Any) -> dict[str, LoweredModule]:
     """For each module that has any, by its path."""
     return {
@@ -48,7 +41,7 @@ def native_calls(model: Callable[..., Any], call: verify.Call) -> tuple[list[Nat
     for _ in range(2):  # the first may build
         found.clear()
         args, kwargs = _copied(call)
-        with verify.undone([model], call), contextlib.ExitStack() as stack:
+        with candidates.undone([model], call), contextlib.ExitStack() as stack:
             for path, site in stand_in.sites_of(model).items():
                 stack.enter_context(_noting(site, path, found))
             start = now()

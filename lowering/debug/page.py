@@ -18,7 +18,7 @@ from acc.ir.source import Source
 from lowering.artifact import files
 from lowering.build.pipeline import Built
 from lowering.build.report import Report, ReportedOp
-from lowering.debug import optimized
+from lowering.debug import candidates, optimized
 from lowering.debug.drawing import lanes_svg
 from lowering.debug.profiler import Kernel, Profile, short_line
 from lowering.runtime.adaptive.stand_in import sites_of
@@ -56,7 +56,7 @@ def write_report(
 
     An optimized model gets its `stats`, and the graph of each module's most used variant.
     """
-    is_optimized = optimized.is_optimized(lowered)
+    is_optimized = candidates.is_optimized(lowered)
     body = (_optimized if is_optimized else _lowered)(lowered, title, profile)
     style, script = (
         resources.files("lowering.debug").joinpath(name).read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from acc.ir.source import Source
 from lowering.artifact import files
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built
-from lowering.debug import optimized
+from lowering.debug import candidates, optimized
 from lowering.debug.stepper import Stepper
 from lowering.debug.text import table
 from lowering.debug.timing import now
@@ -106,7 +107,7 @@ def profile(
     if not isinstance(repeat, int) or repeat < 1:
         raise UsageError(f"repeat is {repeat!r}", Source.of_caller(), "pass 1 or more")
     call = one_call(inputs, kwargs)
-    if not optimized.is_optimized(lowered):
+    if not candidates.is_optimized(lowered):
         return Profile(tuple(_kernels(lowered, call, repeat)))
     native, outside = optimized.native_calls(lowered, call)
     kernels = [
@@ -122,7 +123,7 @@ def _kernels(lowered: Any, call: verify.Call, repeat: int) -> list[Kernel]:
     timer = _Timer(built)
     runs = []
     for _ in range(1 + repeat):  # the first warms up
-        with verify.undone([lowered], call):
+        with candidates.undone([lowered], call):
             runs.append(timer.run(call))
     with contextlib.suppress(AccError):  # an op may have no meta kernel: then it has no FLOPs
         shape_prop_pass(built.optimized, *call[0], **call[1])
@@ -157,7 +158,8 @@ def _origin(nodes: Sequence[fx.Node]) -> tuple[str, str]:
 
 
 def short_line(source: Source) -> str:
-    return f"{source.file.replace(chr(92), '/').rpartition('/')[2]}:{source.line}"
+    """A saved model may come from a system with either slash."""
+    return f"{PureWindowsPath(source.file).name}:{source.line}"
 
 
 class _Timer:

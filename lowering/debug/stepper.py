@@ -12,7 +12,7 @@ from lowering.runtime.verify import Call
 
 
 class Stepper:
-    """Use it inside `verify.undone`: it writes what a call writes."""
+    """Use it inside `candidates.undone`: it writes what a call writes."""
 
     def __init__(self, module: TracedModule, call: Call) -> None:
         inputs, _ = module.convention.enter(*call)

@@ -106,7 +106,7 @@ def _gross(found: Sequence[agreement.Finding], share_of_largest: float) -> str |
 
 def _disagreement(backend: str, problem: str, at: Any) -> VerificationError:
     return VerificationError(
-        f"the {backend} backend disagrees with the same narrow graph in PyTorch: {problem}",
+        f"the {backend} backend {verify.DISAGREES} the same narrow graph in PyTorch: {problem}",
         at,
         "report it to the backend's author, and lower the model with no precision",
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from acc import agreement
 from acc.agreement import Finding, Tolerances
@@ -22,11 +22,9 @@ from acc.errors import AccError, VerificationError
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
 from acc.torch_private import tf32_settings
-from acc.torch_private.on_demand import OnDemand
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
 from lowering.kit.late_errors import raised_at_once
-from lowering.runtime.module import LoweredModule, parts_of
 from lowering.runtime.variation import variations
 from passes.core import derived
 
@@ -39,7 +37,7 @@ _LEAST_TOLERANCES = {
     "tf32": agreement.TOLERANCES[torch.float16],
     **agreement.QUANTIZED_TOLERANCES,
 }
-DISAGREES = "disagrees with eager"
+DISAGREES = "disagrees with"  # in the error of each backend that is found wrong
 MOSTLY_ROUNDING = 0.1  # where rounding is this share of a result, a wrong one would pass too
 FEW = 0.25  # of a tensor's values: no more are taken for ties
 _SHAKE = 4e-6  # more than any backend's sums round in float32
@@ -67,7 +65,7 @@ def verify(
         on, inputs = "random values in place of the sample's constant ones", "random_inputs"
     if problem:
         raise VerificationError(
-            f"the {backend_name} backend {DISAGREES} on {on}: {problem}",
+            f"the {backend_name} backend {DISAGREES} eager on {on}: {problem}",
             graph.convention.defined_at,
             f"lower with verify=False, and lowering.minimize(model, lowered, {inputs}) finds the "
             "op; a model may also be this sensitive to rounding (ties in an argmax, say)",
@@ -93,7 +91,7 @@ class _Trial:
 
     def problem(self, expected: Outcome, actual: Outcome) -> str | None:
         """The first difference that eager's own rounding does not account for."""
-        compared = (expected, actual, self.graph, _tolerances(self.graph, self.precision))
+        compared = (expected, actual, self.graph, tolerances_of(self.graph, self.precision))
         suspects = left = [
             each for each in findings(*compared) if each.problem and each.share_wrong > self.chance
         ]
@@ -156,23 +154,7 @@ def in_another_precision(
         return None
 
 
-def graph_of(candidate: Any) -> TracedModule | None:
-    if isinstance(candidate, LoweredModule):
-        return parts_of(candidate)[1].optimized
-    return candidate if isinstance(candidate, TracedModule) else None
-
-
-def precision_of(candidate: Any) -> str | None:
-    is_lowered = isinstance(candidate, LoweredModule)
-    return parts_of(candidate)[0].settings.precision if is_lowered else None
-
-
-def tolerances_for(candidate: Any) -> dict[torch.dtype, float]:
-    graph = graph_of(candidate) if isinstance(candidate, LoweredModule) else None
-    return _tolerances(graph, precision_of(candidate)) if graph else dict(agreement.TOLERANCES)
-
-
-def _tolerances(graph: TracedModule, precision: str | None) -> dict[torch.dtype, float]:
+def tolerances_of(graph: TracedModule, precision: str | None) -> dict[torch.dtype, float]:
     """The usual ones, unless the graph is computed in a lower precision."""
     if precision in (None, "fp32") and _may_use_tf32(graph):
         precision = "tf32"
@@ -190,24 +172,6 @@ def tolerances_at(precision: str | None, least: float = 0.0) -> dict[torch.dtype
 def _may_use_tf32(graph: TracedModule) -> bool:
     devices = (pattern.device for pattern in graph.convention.tensor_patterns())
     return any(device and device.type == "cuda" for device in devices) and "tf32" in tf32_settings()
-
-
-def undone(models: Iterable[Any], call: Call) -> AbstractContextManager[None]:
-    """Put back whatever a call of any of these changes: arguments, state and generators."""
-    reachable, written = [], structure.tensors_in(call)
-    for model in models:
-        if (graph := graph_of(model)) is None:
-            reachable.append(model)
-            written += model.buffers() if isinstance(model, nn.Module) else ()
-            continue
-        objects = graph.objects().values()
-        reachable += [state.slot.holder for state in graph.convention.state]
-        reachable += [value for value in objects if isinstance(value, nn.Module)]
-        if any(metadata.traits(n) & Trait.WRITES or n in facts.writes for n in graph.graph.nodes):
-            weights = (*graph.parameters(), *graph.buffers())
-            written += [each for each in weights if not isinstance(each, OnDemand)]
-            written += structure.tensors_in([state.slot.get() for state in graph.convention.state])
-    return session.undone(reachable, written)
 
 
 def findings(

@@ -12,7 +12,7 @@ import torch
 
 from acc import acc_ops
 from acc.errors import UsageError
-from lowering import assert_agrees, compare, lower, minimize, profile, write_report
+from lowering import assert_agrees, compare, lower, minimize, optimize, profile, stats, write_report
 from tests.support.models import AWKWARD_NAMES, awkwardly_named, image, planted, small_cnn
 
 X = torch.arange(4.0)
@@ -113,3 +113,11 @@ def test_an_expected_result_that_shows_nothing_is_remarked_on():
     assert "is constant" in str(compare(torch.relu, torch.relu, [-X]))
     assert "is all NaN" in str(compare(torch.log, torch.log, [-X - 1]))
     assert not compare(torch.relu, torch.relu, [-X, X]).remarks
+
+
+def test_a_model_that_is_optimized_in_place_is_compared_with_its_eager_self():
+    model, x = torch.nn.Linear(64, 32).eval(), torch.randn(8, 64)
+    fast = optimize(model, precision="int8")
+    assert 1e-3 < compare(model, fast, [x]).error < 0.05
+    assert stats(model).native_calls == 1
+    assert not compare(model, fast, [x], tolerance=1e-5)
