@@ -11,12 +11,11 @@ import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from acc.torch_private.on_demand import real
 from lowering.artifact.shelf import LEAST_BYTES, Shelf
+from lowering.kit.raw_bytes import bytes_of
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -54,9 +53,7 @@ def write(tensors: Mapping[str, Tensor], put: Callable[[Any], object]) -> None:
     text += b" " * (-len(text) % 8)
     put(len(text).to_bytes(8, "little") + text)
     for _, tensor in ordered:
-        # By way of DLPack, since `Tensor.numpy` would stop the model's tensor from resizing.
-        dense = real(tensor).detach().cpu().resolve_neg().contiguous()
-        put(np.from_dlpack(_as_bytes(dense)).data)
+        put(bytes_of(tensor))
 
 
 def read(take: Callable[[int], bytes], size: int, shelf: Shelf | None) -> dict[str, Tensor]:
@@ -83,7 +80,7 @@ def read(take: Callable[[int], bytes], size: int, shelf: Shelf | None) -> dict[s
             tensors[key] = shelf.tensor(like, 8 + length + start, checksum)
             continue
         tensors[key] = torch.empty(shape, dtype=dtype, device="cpu")
-        memory = _as_bytes(tensors[key]).numpy().data
+        memory = tensors[key].flatten().view(torch.uint8).numpy().data
         for at in range(0, len(memory), _CHUNK):
             memory[at : at + _CHUNK] = take(min(_CHUNK, len(memory) - at))
     return tensors
@@ -98,7 +95,3 @@ def _entry(key: str, entry: Any) -> tuple[int, int, str, torch.dtype, list[int]]
             if sized and math.prod(shape) * DTYPES[name].itemsize == end - start:
                 return start, end, key, DTYPES[name], shape
     raise ValueError(f"the entry for {key!r} makes no sense")
-
-
-def _as_bytes(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)

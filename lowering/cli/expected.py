@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from acc import agreement
+from lowering.kit.raw_bytes import bytes_of
 
 _BUDGET = 1 << 16  # values for one row, shared among its tensors
 _LEAST = 64  # of one tensor
@@ -27,17 +28,13 @@ class Stored:
 
     @classmethod
     def of(cls, tensor: Tensor, most: int) -> Stored:
-        kept = _some(tensor := agreement.as_reals(tensor), most).view(-1).view(torch.uint8)
-        return cls(
-            list(tensor.shape), str(tensor.dtype), base64.b64encode(kept.numpy().tobytes()).decode()
-        )
+        kept = bytes_of(_some(tensor := agreement.as_reals(tensor), most))
+        return cls(list(tensor.shape), str(tensor.dtype), base64.b64encode(kept).decode())
 
     def tensor(self) -> Tensor:
         """Raises `ValueError`, `LookupError`, `TypeError` or `RuntimeError` if it is damaged."""
-        content, dtype = (
-            bytearray(base64.b64decode(self.values, validate=True)),
-            _DTYPES[self.dtype],
-        )
+        content = bytearray(base64.b64decode(self.values, validate=True))
+        dtype = _DTYPES[self.dtype]
         values = torch.frombuffer(content, dtype=dtype) if content else torch.empty(0, dtype=dtype)
         if len(values) > (count := math.prod(self.shape)) or (count and not content):
             raise ValueError("a stored result does not fit its shape")

@@ -35,7 +35,7 @@ _LONGEST_BUILD = 3600  # seconds
 
 def folder() -> Path:
     if chosen := os.environ.get("ACC_CACHE_DIR"):
-        return Path(chosen).absolute()
+        return Path(os.path.expanduser(chosen)).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "acc")
 
 

@@ -6,11 +6,11 @@ import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from acc.arguments import usage_error
 from lowering.kit import disk_cache
+from lowering.kit.raw_bytes import bytes_of
 
 
 def cached_build(key: Any, build: Callable[[], bytes]) -> bytes:
@@ -24,18 +24,20 @@ def cached_build(key: Any, build: Callable[[], bytes]) -> bytes:
     digest = hashlib.sha256()
     for part in _parts(key):
         digest.update(part)
-    return disk_cache.cached(
-        disk_cache.folder() / f"plugin-{disk_cache.digest(digest.hexdigest())}.engine",
-        lambda path: path.write_bytes(build()),
-        disk_cache.content_of,
-    )
+    path = disk_cache.folder() / f"plugin-{disk_cache.digest(digest.hexdigest())}.engine"
+    if (kept := disk_cache.read(path)) is not None:
+        return kept
+    built = build()  # here, so that an OSError of its own is not taken for the cache's
+    if not isinstance(built, bytes | bytearray | memoryview):
+        raise usage_error(f"a cached build gave a {type(built).__name__}", "return bytes")
+    return disk_cache.cached(path, lambda draft: draft.write_bytes(built), disk_cache.content_of)
 
 
 def _parts(key: Any) -> Iterator[Any]:
     """Each value follows its type and its length, so that no two keys give the same bytes."""
     if isinstance(key, Tensor):
         yield f"{key.dtype}{list(key.shape)}".encode()
-        yield key.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        yield bytes_of(key)
     elif isinstance(key, tuple | list | Mapping):
         yield f"{'dict' if isinstance(key, Mapping) else 'list'}[{len(key)}]".encode()
         for part in key.items() if isinstance(key, Mapping) else key:

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from acc.ir import metadata, rounding
 from acc.torch_private.on_demand import real
+from lowering.kit.raw_bytes import bytes_of
 from lowering.kit.rounded import Rounded
 from passes.optimize.narrowing import formats_of
 from passes.shapes.inference import symbolic
@@ -116,4 +117,4 @@ class Weights:
 def _digest_of_contents(tensor: Tensor) -> str:
     values = real(tensor).detach().cpu()
     values = values.dequantize() if values.is_quantized else values.to_dense()
-    return hashlib.sha256(values.clone().flatten().view(torch.uint8).numpy().data).hexdigest()
+    return hashlib.sha256(bytes_of(values.clone())).hexdigest()  # or it would seem written

@@ -32,6 +32,9 @@ def only_nan():
 def constant():
     return lambda x: x.sum() > 1e9
 
+def one_score():
+    return lambda x: x.exp()[:, 0]
+
 def branches():
     return lambda x: x[1:].exp() if len(x) > 20 else x.sin() if len(x) > 1 else x
 """
@@ -248,3 +251,10 @@ def test_a_baseline_with_one_error_is_judged_by_the_measure_that_it_used(tmp_pat
     assert (
         status(replace(now, error_of_largest=1e-4), Result("row", "ok", error=1e-7)) == "regressed"
     )
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_result_of_one_strided_element_is_stored(check):
+    suite = FINE.replace("fine", "one_score").replace("4x3", "1x3") + "backends = 'trace'\n"
+    assert check(suite, "--baseline b.json --update-baseline").exit_code == 0
+    assert check(suite, "--baseline b.json").exit_code == 0
