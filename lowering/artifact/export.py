@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
 from typing import Any
 
 from acc.errors import UnsupportedOpError, UsageError
@@ -11,6 +9,7 @@ from acc.ir import facts, metadata
 from acc.ir.registry import Trait
 from acc.ir.source import Source
 from acc.traced import TracedModule
+from lowering.artifact import files
 from lowering.artifact.terminals import arguments_of, parts_in, tensor_names, unique
 from lowering.build import partition
 from lowering.build.stitch import convert
@@ -20,20 +19,14 @@ from passes.core import analysis, derived
 from passes.core.builder import env_of
 
 
-def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str]) -> None:
-    path, convention = Path(path), module.convention
+def export(module: TracedModule, backend: Backend, path: files.StrPath) -> None:
     if getattr(backend.builder, "export", Builder.export) is Builder.export:
         raise UsageError(
             f"the {backend.name} backend cannot write a model as one file",
             Source.of_caller(),
             'lower with backend="onnx", or with backend="cpu" for a C library in a folder',
         )
-    if not path.parent.is_dir() or path.is_dir():
-        raise UsageError(
-            f"{str(path)!r} cannot be written as a file",
-            Source.of_caller(),
-            "name a file in a folder that exists",
-        )
+    target, convention = files.writable(path), module.convention
     _refuse_what_a_file_cannot_hold(module, backend)
 
     graph = module.graph
@@ -53,9 +46,11 @@ def export(module: TracedModule, backend: Backend, path: str | os.PathLike[str])
     whole = partition.Partition(nodes, inputs, [node for node, _ in outputs], symbols)
 
     names = unique([*tensor_names(arguments_of(convention)), *(name for _, name in outputs)])
-    convert(whole, backend).export(
-        path, Weights(module), names[: len(inputs)], names[len(inputs) :]
-    )
+    builder = convert(whole, backend)
+    try:
+        builder.export(target, Weights(module), names[: len(inputs)], names[len(inputs) :])
+    except OSError as error:
+        raise files.cannot_write(path, error.strerror or str(error)) from error
 
 
 def _refuse_what_a_file_cannot_hold(module: TracedModule, backend: Backend) -> None:

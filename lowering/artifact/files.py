@@ -25,9 +25,9 @@ def writable(path: StrPath) -> Path:
     """The file that `path` stands for. Call it before long work, to refuse a bad path early."""
     target = Path(os.path.realpath(as_path(path)))
     if not os.path.isdir(target.parent):
-        raise _cannot_write(path, "its folder does not exist")
+        raise cannot_write(path, "its folder does not exist")
     if os.path.exists(target) and not target.is_file():
-        raise _cannot_write(path, "it is not a regular file")
+        raise cannot_write(path, "it is not a regular file")
     return target
 
 
@@ -38,12 +38,14 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{secrets.token_hex(8)}.part")
     try:
         with draft.open("xb") as stream:
+            with contextlib.suppress(OSError):  # there may be no such file yet
+                shutil.copymode(target, draft)
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         os.replace(draft, target)
     except OSError as error:
-        raise _cannot_write(path, error.strerror or str(error)) from error
+        raise cannot_write(path, error.strerror or str(error)) from error
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
@@ -52,9 +54,9 @@ def replacing(path: StrPath) -> Iterator[BinaryIO]:
 def writable_folder(path: StrPath) -> Path:
     target = Path(os.path.realpath(as_path(path)))
     if not os.path.isdir(target.parent):
-        raise _cannot_write(path, "the folder above it does not exist")
+        raise cannot_write(path, "the folder above it does not exist")
     if os.path.exists(target) and not target.is_dir():
-        raise _cannot_write(path, "it is not a folder")
+        raise cannot_write(path, "it is not a folder")
     return target
 
 
@@ -79,7 +81,7 @@ def filling(path: StrPath) -> Iterator[Path]:
         if is_new:
             draft.rename(target)
     except OSError as error:
-        raise _cannot_write(path, error.strerror or str(error)) from error
+        raise cannot_write(path, error.strerror or str(error)) from error
     finally:
         shutil.rmtree(drafts, ignore_errors=True)
 
@@ -89,7 +91,7 @@ def write_text(path: StrPath, text: str) -> None:
         stream.write(text.encode("utf-8", "backslashreplace"))
 
 
-def _cannot_write(path: StrPath, why: str) -> UsageError:
+def cannot_write(path: StrPath, why: str) -> UsageError:
     return UsageError(
         f"cannot write {os.fspath(path)!r}: {why}", hint="name a file in a folder that has room"
     )
