@@ -45,6 +45,8 @@ class Request:
         if max_error is not None and not (is_number and 0 < max_error < math.inf):
             hint = "pass a share of the result's norm, such as 0.02"
             raise usage_error(f"max_error is {max_error!r}", hint)
+        if getattr(module_behind(model), "training", False):  # a call would move its batch norms
+            raise usage_error("a model in training mode cannot be calibrated", "call model.eval()")
         calls = {} if calibration is None else calls_in(calibration, model)
         for each in calls.values():
             for index, call in enumerate(each):
@@ -92,8 +94,6 @@ def tune_optimization(model: Any, optimization: Optimization, request: Request) 
     if not request.calls:
         hint = "pass calibration too: a list of calls, or a function that makes some"
         raise usage_error("optimize has no calls on which to hold the error to max_error", hint)
-    if getattr(module_behind(model), "training", False):
-        raise usage_error("a model in training mode cannot be calibrated", "call model.eval()")
     pending = dict(request.calls)
     while pending:
         path, calls = pending.popitem()

@@ -246,7 +246,7 @@ def test_bad_requests_are_refused(options, message):
 def test_optimize_is_not_begun_on_bad_calls():
     model = nn.Linear(64, 32)
     with pytest.raises(UsageError, match="training mode"):
-        optimize(model, precision="int8", calibration=calls(1))
+        optimize(model, precision="int8", calibration=lambda: pytest.fail("it was run"))
     with pytest.raises(UsageError, match="fails on calibration call 0"):
         optimize(model.eval(), precision="int8", calibration=[torch.ones(3)])
     assert "forward" not in vars(model)
