@@ -121,6 +121,11 @@ def _lowered(job: Job) -> tuple[Any, LoweredModule, Call]:
     if not job.model.endswith(".acc"):
         subject = Subject(job)
         return subject.model, subject.lowered(), subject.sample
+    if job.dynamic or job.precision or job.calibration or job.max_error or not job.fallback:
+        raise UsageError(
+            "a saved model keeps the sizes, the precision and the fallback that it was built with",
+            hint="give those options to `acc build`",
+        )
     backend = None if job.backend == "auto" else backend_of(job.backend, Path())
     lowered = lowering.load(job.model, backend=backend)
     if not job.inputs:
@@ -143,7 +148,7 @@ def bench(
     torch.set_num_threads(threads or torch.get_num_threads())
     model, lowered, call = _lowered(Job(**job))
     progress.info("timing")
-    ours, *eager = median_seconds([lowered, *filter(None, [model])], call, seconds)
+    ours, *eager = median_seconds([lowered, *([] if model is None else [model])], call, seconds)
     data = _coverage(lowered.report) | {"threads": torch.get_num_threads(), "acc_ms": ours * 1e3}
     lines = [lowered.report.summary, f"acc    {ours * 1e3:9.3f} ms"]
     for theirs in eager:

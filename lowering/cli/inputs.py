@@ -72,7 +72,7 @@ def _alternatives(spec: str, folder: Path) -> list[Input]:
         name, _, text = spec.partition("=")
     if text.startswith(_TEXT) or _as_shape(text):
         return [Input(name, text)]
-    if len(paths := _matches(text, folder)) > MAX_FILES:
+    if len(paths := _matches(text, folder) if text else []) > MAX_FILES:
         raise UsageError(f"{text} has over {MAX_FILES} files", hint="choose some with a glob")
     if paths:
         return [Input(name, os.path.relpath(path, folder), path) for path in paths]
@@ -96,6 +96,8 @@ def _matches(text: str, folder: Path) -> list[Path]:
 
 
 def _as_shape(text: str) -> re.Match[str] | None:
+    if re.search(r"\d[\s()\[\]]+\d", text):  # or "2x3 2x3" would be 2x32x3
+        return None
     return _SHAPE.fullmatch(re.sub(r"[\s()\[\]]", "", text).lower().replace("\u00d7", "x"))
 
 
@@ -199,6 +201,8 @@ def _drawn(text: str, generator: torch.Generator) -> Tensor:
         raise UsageError(
             f"the input {text!r} is larger than this machine's memory", hint="check its sizes"
         )
+    if dtype.is_floating_point and match["end"]:
+        raise UsageError(f"the input {text!r} has a range, and is of floats", hint="leave it out")
     if dtype.is_floating_point:
         return torch.randn(shape, generator=generator).to(dtype)
     if not 0 < end <= (2 if dtype == torch.bool else torch.iinfo(dtype).max + 1):

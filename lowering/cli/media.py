@@ -53,8 +53,11 @@ def _imported(module: str) -> Any:
 def _image(path: Path, prepare: Preprocessing) -> Prepared:
     with _imported("PIL.Image").open(path) as image:
         upright = _imported("PIL.ImageOps").exif_transpose(image)
-        if upright.mode.startswith("I;16"):  # which `convert` would clip to white
+        # `convert` would clip deeper pixels to white. Pillow widens a PGM file's 16 bits to 32.
+        if upright.mode.startswith("I;16") or (upright.mode, image.format) == ("I", "PPM"):
             upright = _imported("PIL.Image").fromarray((np.array(upright) >> 8).astype(np.uint8))
+        elif upright.mode in ("I", "F"):
+            raise ValueError("its pixels have 32 bits, and so no known range; save it as .npy")
         return prepare.image(upright.convert("RGB"))
 
 
@@ -64,8 +67,6 @@ def _text(path: Path, prepare: Preprocessing) -> Prepared:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError("it is not UTF-8 text; save it as UTF-8") from error
-    if "\0" in text:
-        raise ValueError("it is not UTF-8 text; save it as UTF-8")
     return sentences([line.strip() for line in text.split("\n") if line.strip()], prepare)
 
 

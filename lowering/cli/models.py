@@ -119,6 +119,7 @@ class Subject:
             "backend": backend_of(self.job.backend, self._folder),
             "precision": self.job.precision,
             "calibration": list(map(self.call, listed)) or None,
+            "max_error": self.job.max_error,
         }
 
     def lowered(self, *, verify: bool = True) -> LoweredModule:
@@ -128,7 +129,6 @@ class Subject:
             self.sample[0],
             sample_kwargs=self.sample[1],
             dynamic_shapes=self.dynamic_shapes(),
-            max_error=self.job.max_error,
             fallback=self.job.fallback,
             verify=verify,
             **self.options(),

@@ -139,8 +139,8 @@ def _rows(given: dict[str, Any], folder: Path, where: str) -> Iterator[Row]:
     for backend in given["backends"]:
         ways = itertools.product(_listed(given["precision"]), _listed(given["optimize"]))
         for precision, optimize in [(None, False)] if backend == "trace" else ways:
-            if optimize and (given["max_error"] is not None or not given["fallback"]):
-                raise UsageError("optimize takes neither max_error nor fallback", where, "drop it")
+            if optimize and not given["fallback"]:
+                raise UsageError("optimize always falls back", where, "drop fallback = false")
             labels = [backend, precision if isinstance(given["precision"], list) else None]
             label = ", ".join(filter(None, [*labels, "optimize" * optimize]))
             job = Job(**options, backend=backend, folder=str(folder.resolve()))

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import json
 import math
+import os
 import sys
 import time
 from collections import Counter
@@ -211,12 +212,12 @@ def _are_all_equal(lists: list[list[Tensor]]) -> bool:
 def main(folder: Path) -> None:
     request = json.loads((folder / runner.REQUEST).read_text(encoding="utf-8"))
     row = Row(**request["row"] | {"job": Job(**request["row"]["job"])})
-    threads = torch.get_num_threads()
+    threads, parent = torch.get_num_threads(), os.getppid()
     torch.set_num_threads(max(threads // request["jobs"], 1))
 
     def wait_until_alone() -> None:
         (folder / runner.WAITING).touch()
-        while (folder / runner.WAITING).exists():
+        while (folder / runner.WAITING).exists() and os.getppid() == parent:  # it may be killed
             time.sleep(runner.POLL_SECONDS)
         torch.set_num_threads(threads)
 

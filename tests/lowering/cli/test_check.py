@@ -258,3 +258,11 @@ def test_a_result_of_one_strided_element_is_stored(check):
     suite = FINE.replace("fine", "one_score").replace("4x3", "1x3") + "backends = 'trace'\n"
     assert check(suite, "--baseline b.json --update-baseline").exit_code == 0
     assert check(suite, "--baseline b.json").exit_code == 0
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_suite_bounds_the_error_of_optimize(check):
+    torch.save(torch.randn(8, 64), "suites/x.pt")
+    suite = FINE.replace("fine", "wide").replace("4x3", "8x64") + "optimize = true\ncalls = 1\n"
+    suite += "precision = 'int8'\ncalibration = 'x.pt'\nmax_error = 1e-5\ntolerance = 1e-5"
+    assert check(suite).exit_code == 0

@@ -111,6 +111,7 @@ def test_inputs_from_files(acc):
         ("trace cli_models.py:Masked 2x5:int65", "unknown dtype"),
         ("trace cli_models.py:Masked 99999x99999x99999", "larger than this machine's memory"),
         ("trace cli_models.py:Masked none.npz", "cannot read none.npz"),
+        ("bench m.acc 1x5 --precision int8", "give those options to `acc build`"),
         (f"build {MASKED} -o no/m.acc", "folder does not exist"),
         (f"build {MASKED} -o m.acc -b cup", "did you mean 'cpu'"),
         (f"build {MASKED} -o m.acc -d batch", "0=batch"),

@@ -91,6 +91,7 @@ def test_an_array_is_read_as_it_was_saved(name, function, args, kwargs):
         ("two.npz", lambda name: np.savez(name, a=X, b=X), "as the model does: input"),
         ("code.pt", lambda name: torch.save(torch.nn.ReLU(), name), "more than tensors"),
         ("wide.npy", lambda name: np.save(name, X), "torch.float64"),
+        ("floats.tif", lambda name: Image.new("F", (2, 2), 0.5).save(name), "no known range"),
         ("lines.txt", b"a cat", "no tokenizer"),
         ("empty.txt", b"\n", "0 lines"),
         ("wide.txt", "a cat".encode("utf-16"), "save it as UTF-8"),
@@ -119,6 +120,18 @@ def test_an_image_gets_the_models_own_preprocessing():
     assert only(sample("grey", "photo.PNG")).shape == (1, 1, 6, 8)
     wanted = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.transforms()(picture)[None]
     torch.testing.assert_close(only(sample("torchvision:squeezenet1_1", "photo.PNG")), wanted)
+
+
+def test_an_image_of_16_bits_is_not_clipped():
+    Path("deep.pgm").write_bytes(b"P5 2 1 65535\n\x33\x33\xcc\xcc")
+    torch.testing.assert_close(only(sample("anything", "deep.pgm"))[0, 0, 0], torch.tensor([0.2, 0.8]))
+
+
+@pytest.mark.parametrize("spec", ["2x3 2x3", "1 3 8", "(2,3)(4,5)", "2x3:float32:9", "", "x="])
+def test_an_unclear_input_is_not_guessed_at(acc, spec):
+    np.save("stray.npy", X)
+    result = acc("trace input_models.py:anything -q", spec)
+    assert result.exit_code == 2 and "the input '" in result.stderr
 
 
 def test_sound_is_one_channel_from_minus_one_to_one():
