@@ -21,6 +21,7 @@ from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.torch_private import is_module_state
 from acc.torch_private.dynamo_graphs import symbolic_inputs
+from lowering.kit.backend import Program
 from lowering.runtime import making, verify
 from lowering.runtime.adaptive.forms import Call
 from lowering.runtime.adaptive.learned import Cause, Learned, Miss
@@ -30,7 +31,7 @@ from lowering.runtime.gradients import refuse_backward
 from lowering.runtime.notices import warn
 from lowering.runtime.refit import location
 from lowering.runtime.store import WeightStore
-from lowering.runtime.variant import Program, Variant
+from lowering.runtime.variant import Variant
 from passes.shapes.dynamic import FreeSizes
 
 _STORE = WeightStore()  # the graphs of one model are not told apart from those of another

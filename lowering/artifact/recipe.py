@@ -21,6 +21,7 @@ from acc.ir import codec, facts
 from acc.ir.source import Source
 from acc.traced import TracedModule
 from lowering.artifact import portable
+from lowering.artifact.terminals import unique
 from lowering.kit.backend import Backend
 from passes import PassManager
 from passes.core import derived
@@ -133,10 +134,4 @@ def dynamic_sizes(optimized: TracedModule) -> tuple[DynamicSize, ...]:
 
 def _identifiers(names: Iterable[str]) -> list[str]:
     """The symbol of a `Dim.AUTO` has a name such as `x.shape[0]`, which no `Dim` may have."""
-    taken: list[str] = []
-    for name in names:
-        name = name if name.isidentifier() else re.sub(r"\W+", "_", name).rstrip("_")
-        while name in taken:
-            name += "_"
-        taken.append(name)
-    return taken
+    return unique(n if n.isidentifier() else re.sub(r"\W+", "_", n).rstrip("_") for n in names)

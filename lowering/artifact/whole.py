@@ -181,8 +181,6 @@ def _refuse_fallbacks(nodes: list[fx.Node], refusal: Refusal) -> None:
         return refusal(node) or ("a size depends on data" if env.depends_on_data(*found) else None)
 
     if reasons := {n: why for n in nodes if not analysis.is_element(n) and (why := reason(n))}:
-        (node, why), *others = reasons.items()
-        names = sorted({metadata.target_name(other) for other, _ in others})
-        also = f"\n  also refused: {', '.join(names)}" if names else ""
-        what = f"{metadata.target_name(node)} would need PyTorch, since {why}{also}"
+        node, why = partition.first_refusal(reasons)
+        what = f"{metadata.target_name(node)} would need PyTorch, since {why}"
         raise unexportable(what, facts.source[node], "write it with other ops, or use `save`")

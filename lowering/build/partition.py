@@ -64,6 +64,13 @@ def refusals(
     return refusal
 
 
+def first_refusal(reasons: dict[fx.Node, str]) -> tuple[fx.Node, str]:
+    """For an error: a node, and its reason with a line that names the other ops."""
+    (node, reason), *others = reasons.items()
+    names = sorted({metadata.target_name(other) for other, _ in others})
+    return node, f"{reason}\n  also refused: {', '.join(names)}" if names else reason
+
+
 def plan(
     module: fx.GraphModule,
     backend: Backend,

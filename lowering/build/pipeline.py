@@ -188,12 +188,10 @@ def _second_best(devices: set[str], precision: str | None, error: BuildError) ->
 
 
 def _unsupported(plan: partition.Plan, backend: Backend) -> UnsupportedOpError:
-    (node, reason), *others = plan.reasons.items()
-    names = sorted({metadata.target_name(other) for other, _ in others})
-    also = f"\n  also refused: {', '.join(names)}" if names else ""
+    node, reason = partition.first_refusal(plan.reasons)
     return UnsupportedOpError(
         f"the {backend.name} backend cannot lower {metadata.target_name(node)} "
-        f"{format_type(node)}: {reason}{also}",
+        f"{format_type(node)}: {reason}",
         facts.source[node],
         "pass fallback=True, so that PyTorch runs it",
     )

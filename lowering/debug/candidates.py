@@ -1,4 +1,4 @@
-"""What the debugging tools are given: a model, or what was traced, lowered or optimized from one."""
+"""What the debugging tools are given: a model, as it is or traced, lowered or optimized."""
 
 from __future__ import annotations
 

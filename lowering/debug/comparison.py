@@ -204,6 +204,8 @@ def compare_call(
     if isinstance(allowed, agreement.ElementWise) or not any(map(may_be_rounding, found)):
         return found
     with candidates.undone([model, candidate], call), plain():
-        yardstick = verify.in_another_precision(model, call, candidates.lowered_precision(candidate))
+        yardstick = verify.in_another_precision(
+            model, call, candidates.lowered_precision(candidate)
+        )
     again = verify.findings(expected, actual, graph, allowed, yardstick)
     return [new if may_be_rounding(old) else old for old, new in zip(found, again, strict=True)]

@@ -54,7 +54,7 @@ class Binding:
     offset: int = 0
 
     def read(self, inputs: Sequence[Tensor]) -> int:
-        return (inputs[self.index].shape[self.dim] - self.offset) // self.scale
+        return self.value(inputs[self.index].shape)
 
     def value(self, shape: Sequence[int]) -> int:
         """The same, from the shape of that input."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 from torch import Tensor
 
 from acc.arguments import usage_error
+from lowering.kit.backend import Program
 from lowering.runtime.notices import warn
 from lowering.runtime.reads import Findings, Reads
-from lowering.runtime.variant import LOADING, Program, Variant
+from lowering.runtime.variant import LOADING, Variant
 
 
 class Follower:

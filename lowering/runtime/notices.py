@@ -19,8 +19,8 @@ from lowering.artifact.recipe import Settings
 from lowering.build.pipeline import Built
 from passes.core import analysis
 
-# The dims of an operand that each element of a product sums over.
 _LOOKUPS = (acc_ops.embedding, acc_ops.narrow_embedding)
+# The dims of an operand that each element of a product sums over.
 _DEPTHS = {"weight": slice(1, None), "other": slice(-2, -1), "key": slice(-2, -1)}
 _PATIENCE = 2.0  # seconds before a build shows itself
 

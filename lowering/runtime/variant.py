@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,14 +25,13 @@ from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built, progress
 from lowering.kit import door
+from lowering.kit.backend import Program
 from lowering.kit.forking import Lock, threads_that_exist
 from lowering.kit.weights import Weights
 from lowering.runtime.gradients import inference_only, refuse_backward
 from lowering.runtime.stamps import WeightWatch
 from lowering.runtime.store import WeightStore
 from passes.core import derived
-
-Program = Callable[..., Sequence[Any]]
 
 LOADING = Lock()  # variants of one build load through one graph, and all share the marks
 

@@ -160,15 +160,9 @@ def _check(backend: Backend, sample: Sample, waived: Collection[str]) -> bool:
         converted = True
         batch = 3 if dynamic else 2
         for inputs in (sample.inputs(batch, seed=1), sample.inputs(batch, seed=2, special=True)):
-            inputs, outcomes = (
-                [
-                    x.masked_fill(_is_waived(x, waived), 1)
-                    if waived and x.is_floating_point()
-                    else x
-                    for x in inputs
-                ],
-                [],
-            )
+            if waived:
+                inputs = [_without(waived, x) if x.is_floating_point() else x for x in inputs]
+            outcomes = []
             for candidate in (model, lowered):
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     outcomes.append(agreement.outcome(candidate, [x.clone() for x in inputs], {}))
@@ -180,6 +174,10 @@ def _check(backend: Backend, sample: Sample, waived: Collection[str]) -> bool:
             if problem := agreement.difference(*outcomes, slack=step):
                 raise AssertionError(f"{sample}: {problem}")
     return converted
+
+
+def _without(waived: Collection[str], values: Tensor) -> Tensor:
+    return values.masked_fill(_is_waived(values, waived), 1)
 
 
 def _is_waived(values: Tensor, waived: Collection[str]) -> Tensor:

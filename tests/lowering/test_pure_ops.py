@@ -260,6 +260,10 @@ def test_a_build_is_cached_by_the_contents_of_its_key(tmp_path, monkeypatch):
         assert cached_build(key, lambda: b"other") == b"other"
     with pytest.raises(UsageError, match="has a object"):
         cached_build([object()], bytes)
+    odd = torch.ones(1, 5)[:, 0], torch.ones(0), torch.ones(2, dtype=torch.cfloat).conj()
+    assert cached_build(odd, lambda: b"odd") == b"odd"
+    with pytest.raises(FileNotFoundError):
+        cached_build("v2", (tmp_path / "missing").read_bytes)
 
 
 def test_mistakes_in_registering_are_named():

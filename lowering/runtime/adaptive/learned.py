@@ -19,9 +19,10 @@ from acc.ir.source import Source
 from acc.torch_private import ambient
 from acc.traced import TracedModule
 from lowering.kit import door
+from lowering.kit.backend import Program
 from lowering.kit.late_errors import LateError
 from lowering.runtime.adaptive.forms import Call, FreeNumbers
-from lowering.runtime.variant import Program, Variant, WeightError
+from lowering.runtime.variant import Variant, WeightError
 from lowering.runtime.verify import may_draw
 from passes.core import derived
 from passes.optimize import caches

@@ -18,6 +18,7 @@ from acc.errors import TraceError
 from acc.ir import structure
 from lowering.artifact.recipe import ByWeight, MeasuredError, Settings
 from lowering.kit import door
+from lowering.kit.backend import Program
 from lowering.runtime import making, verify
 from lowering.runtime.adaptive import outside_effects
 from lowering.runtime.adaptive.forms import Call
@@ -35,7 +36,7 @@ from lowering.runtime.module import LoweredModule
 from lowering.runtime.notices import warn
 from lowering.runtime.reads import Findings, Reads
 from lowering.runtime.store import WeightStore
-from lowering.runtime.variant import Program, Variant
+from lowering.runtime.variant import Variant
 
 IN_TRAINING = Miss(Cause.EAGER, "it is in training mode")
 _NO_GRAD = (

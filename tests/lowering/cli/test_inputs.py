@@ -124,7 +124,9 @@ def test_an_image_gets_the_models_own_preprocessing():
 
 def test_an_image_of_16_bits_is_not_clipped():
     Path("deep.pgm").write_bytes(b"P5 2 1 65535\n\x33\x33\xcc\xcc")
-    torch.testing.assert_close(only(sample("anything", "deep.pgm"))[0, 0, 0], torch.tensor([0.2, 0.8]))
+    torch.testing.assert_close(
+        only(sample("anything", "deep.pgm"))[0, 0, 0], torch.tensor([0.2, 0.8])
+    )
 
 
 @pytest.mark.parametrize("spec", ["2x3 2x3", "1 3 8", "(2,3)(4,5)", "2x3:float32:9", "", "x="])
