@@ -50,7 +50,8 @@ def optimize(
         backend: A name or a `Backend`. "auto" follows the device of each call.
         precision: A lower precision to compute in, if the backend offers it.
         calibration: Real calls of the model, as for `lower`. They are run now.
-        max_error: A bound on the error on each of those calls, as for `lower`.
+        max_error: A bound on the error on each of those calls, as for `lower`. A layer that they
+            do not reach stays wide.
     """
     optimization = Optimization(Settings(backend, precision))
     stand_in.check_model(model)

@@ -15,6 +15,7 @@ from acc.calls.stand_ins import module_behind
 from acc.capture.options import Options
 from acc.errors import TraceError
 from acc.ir import structure
+from lowering.artifact.recipe import ByWeight
 from lowering.runtime import accuracy
 from lowering.runtime.adaptive.module_site import Optimization
 from lowering.runtime.notices import warn
@@ -94,7 +95,8 @@ def tune_optimization(model: Any, optimization: Optimization, request: Request) 
     if not request.calls:
         hint = "pass calibration too: a list of calls, or a function that makes some"
         raise usage_error("optimize has no calls on which to hold the error to max_error", hint)
-    pending = dict(request.calls)
+    pending, measured = dict(request.calls), ByWeight()
+    optimization.measured = measured if request.max_error else None
     while pending:
         path, calls = pending.popitem()
         part = model.get_submodule(path) if path else model
@@ -110,6 +112,8 @@ def tune_optimization(model: Any, optimization: Optimization, request: Request) 
         trial = _within(trials, calibrated(trials), request.max_error)
         optimization.tunings.update(trial.tunings)
         optimization.errors[path] = trial.error
+        objects = (x for variant in trial.variants for x in variant.recipe.objects.values())
+        measured.update((x, None) for x in objects if isinstance(x, Tensor))
     if request.max_error and (parts := sorted(optimization.errors.keys() - {""})):
         warn(
             "the model is no one graph, so max_error bounds the error of each of its parts, and "

@@ -324,3 +324,19 @@ def test_a_calibrated_model_follows_its_adapters():
 def test_max_error_widens_an_embedding_too():
     model, ids = nn.Embedding(1 << 14, 64), torch.arange(50)
     assert formats(lower(model, ids, precision="int8", max_error=0.003)) == ["bf16"]
+
+
+def test_under_max_error_optimize_narrows_only_what_it_has_measured():
+    class Either(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.seen, self.unseen = nn.Linear(64, 32), nn.Linear(64, 32)
+
+        def forward(self, x, both):
+            return self.seen(x), self.unseen(-x) if both else None
+
+    model, x = Either().eval(), torch.randn(16, 64)
+    expected = model.unseen(-x)
+    optimize(model, precision="int8", calibration=[(x, False)], max_error=0.05)
+    torch.testing.assert_close(model(x, True)[1], expected)
+    assert "1 layer(s) in int8: seen" in str(stats(model))

@@ -37,6 +37,7 @@ from lowering.runtime.notices import warn
 from lowering.runtime.reads import Findings, Reads
 from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import Variant
+from passes.optimize.calibration import Tuning
 
 IN_TRAINING = Miss(Cause.EAGER, "it is in training mode")
 _NO_GRAD = (
@@ -69,10 +70,19 @@ class Optimization:
 
     settings: Settings
     tunings: ByWeight = field(default_factory=ByWeight)
+    measured: ByWeight | None = None  # under max_error: the weights that calibration reached
     errors: dict[str, MeasuredError] = field(default_factory=dict)  # on calibration, by path
     store: WeightStore = field(default_factory=WeightStore)
     _bindings: list[weakref.ref[_ModelBinding]] = field(default_factory=list)
     _said: set[str] = field(default_factory=set)
+
+    def settings_for(self, objects: dict[str, Any]) -> Settings:
+        """Under max_error, a layer whose error was never measured stays wide."""
+        tunings = ByWeight(self.tunings)
+        if self.measured is not None:
+            unknown = (x for x in objects.values() if torch.is_tensor(x) and x not in self.measured)
+            tunings.update((tensor, Tuning(precision="fp32")) for tensor in unknown)
+        return tunings.applied_to(self.settings, objects)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._said:
@@ -191,7 +201,7 @@ class ModuleSite(Site):
         self, function: Any, sample: verify.Call, traced: making.Traced, reads: Reads, plan: Plan
     ) -> Learned:
         optimization, graph = self.optimization, traced.graph
-        settings = optimization.tunings.applied_to(optimization.settings, graph.objects())
+        settings = optimization.settings_for(graph.objects())
         require_reusable(graph)
         backend = making.backend_for(function, sample, settings)
         sizes = plan.history.free_sizes(graph, plan.numbers)
