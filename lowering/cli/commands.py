@@ -17,7 +17,7 @@ import lowering
 from acc.errors import AccError, UsageError
 from acc.ir import facts, metadata
 from acc.meta import MetaTensorMode
-from lowering.artifact import container, files
+from lowering.artifact import archive, container, files
 from lowering.backends.cpu.export import library
 from lowering.build.pipeline import progress
 from lowering.build.report import Report
@@ -28,6 +28,7 @@ from lowering.debug.text import printable, table
 from lowering.debug.timing import median_seconds
 from lowering.kit import discovery
 from lowering.runtime.module import LoweredModule, parts_of
+from lowering.runtime.rebuilding import rebuilt
 from lowering.runtime.verify import Call
 from passes import default_pipeline, format_graph, shape_prop_pass
 from passes.core import derived
@@ -217,18 +218,21 @@ def info(file: str | None) -> Outcome:
 
 
 def _of_file(file: str) -> dict[str, Any]:
-    lowered = lowering.load(file, backend="reference", edit_passes=lambda manager: None)
-    recipe, built = parts_of(lowered)
+    recipe = archive.read(file, (), "reference", lambda manager: None)
+    wide = dataclasses.replace(recipe.settings, precision=None, tunings={})  # needs no compiler
+    with archive.blamed(file):
+        built = rebuilt(dataclasses.replace(recipe, settings=wide)).code.built
     manifest, settings = container.describe(file)
     weights = [x for x in recipe.objects.values() if isinstance(x, torch.Tensor)]
     return {
         "format": manifest["format"],
         "written by": manifest["written_by"],
         "backend": settings["backend"],
+        "precision": settings["precision"] or "the model's own",
         "inputs": {
             n.name: format_type(n) for n in built.optimized.graph.nodes if n in facts.input_index
         },
-        "ops": lowered.report.converted + len(lowered.report.fallbacks),
+        "ops": built.report.converted + len(built.report.fallbacks),
         "weights": sum(weight.numel() for weight in weights),
     }
 

@@ -63,6 +63,8 @@ def test_build_in_fewer_bits(acc, tmp_path):
     (tmp_path / "wide.py").write_text("import torch\nmodel = torch.nn.Linear(32, 16)")
     acc("build wide.py:model 2x32 --precision int8 -o m.acc")
     assert [layer.format for layer in load("m.acc").report.layers] == ["int8"]
+    described = as_json(acc("info m.acc --json"))
+    assert (described["precision"], described["weights"]) == ("int8", 33 * 16)
 
 
 def test_build_a_c_library(acc, tmp_path):
