@@ -169,6 +169,7 @@ def load(
         edit_passes: What was given to `lower`, if anything was: a file holds no code.
     """
     classes = arguments.classes("types", types)
+    making.check_edit_passes(edit_passes)
     progress.info("reading %s", path)
     with threads_that_exist():
         recipe = archive.read(path, classes, backend, edit_passes)

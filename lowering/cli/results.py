@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -124,18 +125,24 @@ def read(path: str) -> dict[str, Result]:
         if data["format"] not in (1, _FORMAT):
             raise ValueError(f"it has format {data['format']!r}, not 1 or {_FORMAT}")
         results = {str(entry["name"]): decoded(entry) for entry in data["results"]}
-        figures = (getattr(result, name) for result in results.values() for name in _FIGURES)
-        counts = (count for result in results.values() for count in result.registered.values())
-        if not all(isinstance(count, int) for count in counts):
-            raise ValueError("a count is not a number")
-        if not all(isinstance(figure, int | float | None) for figure in figures):
-            raise ValueError("a figure is not a number")
+        for result in results.values():
+            _check_figures(result)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-        why = getattr(error, "strerror", None) or repr(error)
+        why = getattr(error, "strerror", None) or (
+            error if isinstance(error, ValueError) else repr(error)
+        )
         raise UsageError(
             f"cannot read the baseline {path}: {why}", hint="make one with --update-baseline"
         ) from error
     return results
+
+
+def _check_figures(result: Result) -> None:
+    """Nothing compares worse than a NaN, so a row would never regress."""
+    given = [(key, value) for key in _FIGURES if (value := getattr(result, key)) is not None]
+    for key, value in (*given, *result.registered.items()):
+        if not (isinstance(value, int | float) and math.isfinite(value)):
+            raise ValueError(f"{key} of {result.name} is {value!r}, which is no finite number")
 
 
 def _plain(text: str) -> str:

@@ -87,15 +87,16 @@ class _Check:
             self._agreed(*first)  # on all the threads, which it may not have had until now
         except _WrongError as wrong:
             detail = f"{self._culprit(wrong.call, script)}\n{wrong.detail}".strip()
-            error = wrong.error if math.isfinite(wrong.error) else None
+            error = _finite(wrong.error)
             return Result(self._row.name, "wrong", detail, error, notes=tuple(self._notes))
         eager, ours = median_seconds([self._model, self._candidate], first[1], _TIMING_SECONDS)
         whole = Comparison(tuple(found))
+        of_largest = max((each.error_of_largest for call in found for each in call), default=0)
         return Result(
             self._row.name,
             "ok",
-            error=whole.error if math.isfinite(whole.error) else None,
-            error_of_largest=max((f.error_of_largest for call in found for f in call), default=0),
+            error=_finite(whole.error),
+            error_of_largest=_finite(of_largest),
             acc_ms=ours * 1e3,
             eager_ms=eager * 1e3,
             notes=(*whole.remarks, *self._notes),
@@ -200,6 +201,10 @@ class _Check:
         except Exception as failure:
             return f"no op was found to blame: {explained(failure)}"
         return str(found or "")
+
+
+def _finite(error: float) -> float | None:
+    return error if math.isfinite(error) else None
 
 
 def _are_all_equal(lists: list[list[Tensor]]) -> bool:

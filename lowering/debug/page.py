@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import fx
 
+from acc.arguments import usage_error
 from acc.ir import facts, metadata
 from acc.ir.registry import Trait
 from acc.ir.source import Source
@@ -56,6 +57,8 @@ def write_report(
 
     An optimized model gets its `stats`, and the graph of each module's most used variant.
     """
+    if not isinstance(profile, Profile | None):
+        raise usage_error(f"profile is {profile!r}", "pass what lowering.profile returned")
     is_optimized = candidates.is_optimized(lowered)
     body = (_optimized if is_optimized else _lowered)(lowered, title, profile)
     style, script = (

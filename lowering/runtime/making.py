@@ -69,9 +69,7 @@ def checked_settings(
     if not isinstance(min_partition_size, int):
         what = f"min_partition_size is {min_partition_size!r}"
         raise arguments.usage_error(what, "pass a number of ops")
-    if not (edit_passes is None or callable(edit_passes)):
-        what = f"edit_passes is {edit_passes!r}"
-        raise arguments.usage_error(what, "pass a function of the PassManager")
+    check_edit_passes(edit_passes)
     left = arguments.listed(
         "leave_to_pytorch",
         leave_to_pytorch,
@@ -81,6 +79,12 @@ def checked_settings(
     return Settings(
         backend, precision, bool(fallback), bool(keep_checks), min_partition_size, left, edit_passes
     )
+
+
+def check_edit_passes(edit_passes: Any) -> None:
+    if not (edit_passes is None or callable(edit_passes)):
+        what = f"edit_passes is {edit_passes!r}"
+        raise arguments.usage_error(what, "pass a function of the PassManager")
 
 
 def check_backend(model: Callable[..., Any], settings: Settings) -> None:

@@ -266,3 +266,11 @@ def test_a_suite_bounds_the_error_of_optimize(check):
     suite = FINE.replace("fine", "wide").replace("4x3", "8x64") + "optimize = true\ncalls = 1\n"
     suite += "precision = 'int8'\ncalibration = 'x.pt'\nmax_error = 1e-5\ntolerance = 1e-5"
     assert check(suite).exit_code == 0
+
+
+@pytest.mark.parametrize("figure", ["NaN", "Infinity", '"1e-7"'])
+def test_a_baseline_that_no_row_could_fall_short_of_is_refused(check, figure):
+    row = f'{{"name": "m", "status": "ok", "error": {figure}}}'
+    Path("b.json").write_text(f'{{"format": 2, "results": [{row}]}}')
+    result = check(FINE, "--baseline b.json")
+    assert result.exit_code == 2 and "error of m is" in result.stderr
