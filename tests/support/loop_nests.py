@@ -74,6 +74,8 @@ def scatters():
     at = randint(50, (83,))
     yield (lambda x, i, rows: x.index_add(0, i, rows)), randn(50, 45), at, randn(83, 45)
     yield (lambda x, i, rows: x.index_add(1, i, rows)), randn(21, 50, 9), at, randn(21, 83, 9)
+    each_its_own = randint(50, (83, 45))  # large enough for several threads
+    yield (lambda x, i, y: x.scatter(0, i, y)), randn(50, 45), each_its_own, randn(83, 45)
     for dim in (0, 1):
         given = randn(21, 43), randint(21, (19, 37)), randn(19, 37)
         yield (lambda x, i, y, dim=dim: x.scatter_reduce(dim, i, y, "amax")), *given

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lowering.backends.cpu.codegen.strides import step_of
 from lowering.loops import expr
 from lowering.loops.expr import Expr
 from lowering.loops.layout import Sample
@@ -61,5 +62,7 @@ def owned_rows(loop: Loop, typical: Sample) -> int | None:
     if not (loop.may_collide and ordered):
         return None
     outer, row = loop.variables[: ordered[0]], loop.variables[ordered[-1] + 1 :]
+    if any(step_of(loop.target.args[0], var) is None for var in row):
+        return None  # each element has an index of its own, so the first does not speak for them
     turns, length = (typical(sizes.product(var.extent for var in each)) for each in (outer, row))
     return ordered[-1] + 1 if turns < _FEW_TURNS and length >= _LEAST_ROW else None
