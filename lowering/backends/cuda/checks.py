@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lowering.backends.cuda.merging import LoopWithStores, Uses
+from lowering.backends.cuda.merging import LoopWithStores, Uses, stores_of
 from lowering.loops import expr
 from lowering.loops.arrays import Buffer, Strided
 from lowering.loops.nest import Loop
@@ -27,14 +27,20 @@ def _checks(steps: Sequence[Step]) -> dict[int, Loop]:
 
 
 def joined(steps: Sequence[Step]) -> list[Step]:
-    """Each check is one small program, so they share the launch of the last."""
+    """Each check is one small program, so they share the launch of the last. One that also stores
+    a value stays where it is, for the steps that read that."""
     if len(checks := _checks(steps)) < 2:
         return list(steps)
     uses, last = Uses(steps), max(checks)
     main = checks.pop(last)
-    moved = {at: check for at, check in checks.items() if uses.reads_the_same(at, last)}
+    moved = {
+        at: check
+        for at, check in checks.items()
+        if len(stores_of(check)) == 1 and uses.reads_the_same(at, last)
+    }
     nodes = dict.fromkeys(node for check in (*moved.values(), main) for node in check.nodes)
-    whole = LoopWithStores((), main.target, main.value, tuple(nodes), others=(*moved.values(),))
+    others = (*moved.values(), *stores_of(main)[:-1])
+    whole = LoopWithStores((), main.target, main.value, tuple(nodes), others=others)
     return [whole if at == last else step for at, step in enumerate(steps) if at not in moved]
 
 

@@ -215,6 +215,19 @@ def test_an_input_is_updated_wholly_or_not_at_all(model):
         assert torch.equal(ours, theirs) and torch.equal(table, before) and ours._version
 
 
+def test_a_value_that_two_checks_share_is_stored_before_it_is_read():
+    def model(keys, values, at, page):
+        start = page * page + 1
+        keys[at + start], values[at * 2 + start] = 1, 2
+
+    with torch.device(DEVICE):
+        given = torch.arange(20), torch.tensor([2])
+        sample, ours, theirs = ([torch.zeros(50), torch.zeros(50)] for _ in range(3))
+    lower(model, [*sample, *given], backend="cuda", fallback=False, verify=False)(*ours, *given)
+    model(*theirs, *given)
+    assert_close(ours, theirs)
+
+
 def test_a_write_to_some_rows_touches_no_others():
     with torch.device(DEVICE):
         table, at, rows = torch.zeros(5, 400, 64).transpose(0, 1), torch.tensor([4]), torch.ones(64)
