@@ -34,7 +34,7 @@ TYPES = {
     torch.int32: TensorProto.INT32,
     torch.bool: TensorProto.BOOL,
 }
-_COMPARISONS = {
+COMPARISONS = {  # "ne" is then negated
     "eq": "Equal",
     "ne": "Equal",
     "lt": "Less",
@@ -81,12 +81,13 @@ class OnnxBuilder(Builder):
         self._checks: list[str] = []
 
     def input(self, node: fx.Node) -> Value:
-        self._inputs.append(Value(f"/{node.name}", symbolic(node)))
+        self._inputs.append(Value(f"/{node.name}:input", symbolic(node)))
         return self._inputs[-1]
 
     def constant(self, weight: Weight) -> Value:
         node = weight.node
-        name = f"/{node.target if node.op == 'get_attr' else node.name}:weight"
+        # A buffer and a folded node may have one name, such as `mean`.
+        name = f"/{node.target}:weight" if node.op == "get_attr" else f"/{node.name}:folded"
         self._weights[name] = weight
         return Value(name, symbolic(node))
 
@@ -259,7 +260,7 @@ class OnnxBuilder(Builder):
         """A file has no guards around it, and a runtime does not hold a named size to anything."""
 
         def require(op: str, left: str, right: Size) -> None:
-            compared = self.op(_COMPARISONS[op], left, self._size(right))
+            compared = self.op(COMPARISONS[op], left, self._size(right))
             self.fail_if(compared if op == "ne" else self.op("Not", compared))
 
         self.partition.symbols |= {symbol: Binding(*at) for symbol, at in env.definitions.items()}

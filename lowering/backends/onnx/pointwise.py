@@ -14,6 +14,7 @@ from acc import acc_ops as ops
 from acc.acc_ops.activations import SELU_ALPHA, SELU_SCALE
 from lowering import dtype_in
 from lowering.backends.onnx.onnx_builder import (
+    COMPARISONS,
     OnnxBuilder,
     Value,
     are_literal,
@@ -285,17 +286,7 @@ def _divide(b: OnnxBuilder, *, input: Any, other: Any) -> str:
     )
 
 
-_COMPARISONS: dict[Any, str] = {
-    ops.eq: "Equal",
-    ops.ne: "Equal",
-    ops.lt: "Less",
-    ops.le: "LessOrEqual",
-    ops.gt: "Greater",
-    ops.ge: "GreaterOrEqual",
-}
-
-
-@converter(*_COMPARISONS)
+@converter(*(getattr(ops, name) for name in COMPARISONS))
 def _compare(b: OnnxBuilder, *, input: Any, other: Any) -> str:
     def like(operand: Any) -> Any:
         if isinstance(operand, Value):
@@ -303,7 +294,8 @@ def _compare(b: OnnxBuilder, *, input: Any, other: Any) -> str:
         return operand if isinstance(operand, int | float) else 0
 
     dtype = _working(torch.result_type(like(input), like(other)))
-    result = b.op(_COMPARISONS[analysis.op_of(b.node)], b.cast(input, dtype), b.cast(other, dtype))
+    kind = COMPARISONS[analysis.op_of(b.node).__name__]
+    result = b.op(kind, b.cast(input, dtype), b.cast(other, dtype))
     return b.op("Not", result) if b.node.target is ops.ne else result
 
 

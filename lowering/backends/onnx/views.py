@@ -10,6 +10,7 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims
+from passes.core import analysis
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size
@@ -73,8 +74,7 @@ def _tile(b: OnnxBuilder, *, input: Value, dims: Sequence[Size]) -> str:
 
 
 def _repeats_evenly(node: fx.Node) -> str | None:
-    repeats = node.kwargs["repeats"]
-    return "its repeats are a tensor" if "tensor_meta" in getattr(repeats, "meta", ()) else None
+    return "its repeats are a tensor" if analysis.dtype_of(node.kwargs["repeats"]) else None
 
 
 @converter(ops.repeat_interleave, requires=[_repeats_evenly])
@@ -120,7 +120,9 @@ def _pad(b: OnnxBuilder, *, input: Value, pad: Sequence[Size], mode: str, value:
     unpadded = [0] * (input.rank - len(pad) // 2)
     amounts = b.ints([*unpadded, *pad[::2][::-1], *unpadded, *pad[1::2][::-1]])
     kind = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    return b.op("Pad", input, amounts, b.cast(value or 0, input.dtype), mode=kind)
+    return b.op(
+        "Pad", input, amounts, b.cast(0 if value is None else value, input.dtype), mode=kind
+    )
 
 
 @converter(ops.tril, ops.triu)

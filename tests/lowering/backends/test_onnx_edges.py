@@ -19,6 +19,7 @@ from lowering.backends.onnx import backend, session
 from lowering.kit.backend import Converter
 from lowering.kit.fallback import FallbackWarning
 from lowering.testing import check_converter
+from tests.support.hazard_harness import module_of
 
 pytestmark = pytest.mark.filterwarnings("error::lowering.kit.fallback.FallbackWarning")
 TABLE = torch.arange(10.0).view(5, 2)
@@ -237,3 +238,12 @@ def test_an_empty_sample_does_not_decide_the_scale_of_a_quantized_norm():
     lowered = lower(model, torch.zeros(1, 2, 1, 1), backend="onnx", dynamic_shapes=[{0: Dim("n")}])
     x = torch.full((3, 2, 1, 1), 100.0)
     assert torch.equal(lowered(x), model(x))
+
+
+def test_a_buffer_may_have_the_name_of_a_folded_op():
+    def forward(self, x):
+        return (x * self.table.mean(0)).relu() - self.mean
+
+    model = module_of(forward, table=nn.Buffer(torch.randn(4, 3)), mean=nn.Buffer(torch.randn(3)))
+    x = torch.randn(2, 3)
+    torch.testing.assert_close(on_onnx(model, x)(x), model(x))
