@@ -8,6 +8,7 @@
     layout      where in memory the stored ones lie
     schedule    the steps that result: loop nests, and kernel calls with their epilogues
     nest        the loops of one step: split, ordered and merged
+    overwriting the outputs that are computed in the memory of an input
     scopes      the loop in which each value is computed
 
 A backend subclasses `loop_builder.LoopBuilder`, adds converters that `call` its heavy kernels, and

@@ -46,6 +46,7 @@ FLOAT_FUNCTIONS = (
 ).split()
 PRIMITIVES = (*COMPARISONS, *ARITHMETIC, *FLOAT_FUNCTIONS)
 _HUGE = 2**36  # no stride is as large, and a product with such a factor may wrap around
+_FAR = 2**62  # likewise of an offset, and a sum with it
 
 
 class Expr:
@@ -282,6 +283,8 @@ def bounds(index: Expr) -> tuple[Size, Size] | None:
 
 def _span_of(index: Expr) -> tuple[Size, Size] | None:
     low = high = terms_of(index)[1]
+    if type(low) is int and abs(low) >= _FAR:
+        return None
     for term, coefficient in terms_of(index)[0].items():
         if term.op in ("var", "clamp"):
             most = (term.extent if term.op == "var" else term.value) - 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -191,8 +192,8 @@ def _pad(b: LoopBuilder, *, input: Array, pad: Sequence[Size], mode: str, value:
 
 @lowers(ops.tril, ops.triu)
 def _triangle(b: LoopBuilder, *, input: Array, diagonal: Size) -> Array:
-    sign = 1 if b.node.target is ops.tril else -1
-    return result(b, lambda i: where((i[-1] - i[-2] - diagonal) * sign <= 0, input[i], 0))
+    keeps = operator.le if b.node.target is ops.tril else operator.ge
+    return result(b, lambda i: where(keeps(i[-1] - i[-2], diagonal), input[i], 0))
 
 
 @lowers(ops.windows, requires=[has_dims])

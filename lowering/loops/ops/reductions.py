@@ -92,15 +92,24 @@ def total(b: LoopBuilder, input: Array, dim: Any, *, is_mean: bool) -> Array:
     return reduced(input, dims, b.result.shape, dtype, value)
 
 
+def _as_result(b: LoopBuilder, input: Array) -> Array:
+    """A `dtype` argument rounds the input first, though halves are then added as float32."""
+    return views.cast(input, b.result.dtype)  # type: ignore[arg-type]
+
+
 @lowers(ops.sum, ops.mean)
 def _sum(b: LoopBuilder, *, input: Array, dim: Any = None, **_: Any) -> Array:
-    return total(b, input, dim, is_mean=b.node.target is ops.mean)
+    if b.node.target is ops.mean:
+        return total(b, input, dim, is_mean=True)
+    if b.result.dtype == torch.bool:
+        return reduced(input, dim, b.result.shape, torch.bool, lambda f: f.reduce("maximum"))
+    return total(b, _as_result(b, input), dim, is_mean=False)
 
 
 def _lower_with(op: Any, value: Callable[[Fibre], Expr], *requires: Any) -> None:
     @lowers(op, requires=requires)
     def lower(b: LoopBuilder, *, input: Array, dim: Any = None, **_: Any) -> Array:
-        return reduced(input, dim, b.result.shape, b.result.dtype, value)
+        return reduced(_as_result(b, input), dim, b.result.shape, b.result.dtype, value)
 
 
 def _logsumexp(fibre: Fibre) -> Expr:
@@ -197,6 +206,7 @@ def first_extreme(
 @lowers(ops.cumsum, ops.cumprod)
 def _scan(b: LoopBuilder, *, input: Array, dim: int, **_: Any) -> Array:
     op, dtype = "add" if b.node.target is ops.cumsum else "mul", widened(b.result.dtype)  # type: ignore[arg-type]
+    input = _as_result(b, input)
 
     def running(index: Index) -> Expr:
         term = input[index].to(dtype)
@@ -209,6 +219,7 @@ def _scan(b: LoopBuilder, *, input: Array, dim: int, **_: Any) -> Array:
 @lowers(ops.softmax, ops.log_softmax, requires=[is_floating])
 def _softmax(b: LoopBuilder, *, input: Array, dim: int, **_: Any) -> Array:
     is_log, dtype = b.node.target is ops.log_softmax, widened(b.result.dtype)  # type: ignore[arg-type]
+    input = _as_result(b, input)
 
     def share(index: Index) -> Expr:
         fibre = Fibre(input, dims_of(input, dim), index, dtype)

@@ -127,9 +127,13 @@ def _taps(mode: str, i: Expr, size: Size, places: Size, factor: Any, align_corne
     source = source if mode == "bicubic" else maximum(source, 0)
     below = minimum(apply("floor", source), expr.const(size - 1, FLOAT))
     cell, t = below.to(expr.INDEX), minimum(source - below, 1)
-    cubic = dict(enumerate(cubic_weights(t), start=-1))
-    weights = cubic if mode == "bicubic" else {0: 1 - t, 1: t}
-    return [(expr.clamped(cell + step, size), weight) for step, weight in weights.items()]
+    if mode == "bicubic":
+        weights = enumerate(cubic_weights(t), start=-1)
+        return [(expr.clamped(cell + step, size), weight) for step, weight in weights]
+    # On a call that keeps the size, a NaN must not reach the neighbour that gives it a weight of 0.
+    differs = apply("ne", expr.const(size), places).to(expr.INDEX)
+    step = 1 if sizes.is_static(size, places) else differs
+    return [(expr.clamped(cell, size), 1 - t), (expr.clamped(cell + step, size), t)]
 
 
 def cubic_weights(t: Expr) -> list[Expr]:

@@ -53,6 +53,21 @@ def test_a_bad_index_fails_where_its_element_is_not_read(read, backend, device_f
         lowered(x, bad)
 
 
+@on_both
+def test_dtype_arguments_far_offsets_and_a_resize_that_keeps_the_size(backend, device_for):
+    def model(x):
+        yield (x > -9).sum(0, dtype=torch.bool)
+        yield (x + 1000).softmax(1, dtype=torch.bfloat16)
+        yield (x * 1e5).sum(1, dtype=torch.float16).isnan()
+        yield torch.arange(x.shape[0], device=x.device) + (2**63 - 2) >= 0
+        yield x.triu(-(2**63))
+        yield F.interpolate(x.sqrt().T[None], size=256, mode="linear").isnan()
+
+    sample, x = (torch.randn(n, 5, device=device_for(backend)) for n in (6, 256))
+    lowered = lower(lambda x: [*model(x)], sample, backend=backend, dynamic_shapes=ROWS)
+    torch.testing.assert_close(lowered(x), [*model(x)])
+
+
 @pytest.mark.parametrize("model", [lambda x: F.layer_norm(x, [4000]), lambda x: x.std(1)])
 def test_equal_values_have_no_spread(model):
     lowered = lower(model, torch.randn(2, 4000), backend="cpu")
