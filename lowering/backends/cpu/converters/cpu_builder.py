@@ -70,14 +70,13 @@ def _require_wide_products(partition: Partition) -> None:
 class CpuBuilder(LoopBuilder):
     """With `repeats`, the program takes each input with size 1 along those of its dims."""
 
-    can_overwrite = True
-
     def __init__(
         self, partition: Partition, tools: toolchain.Toolchain | None = None, repeats: Repeats = ()
     ) -> None:
         super().__init__(partition)
         self._tools, self._repeats = tools or toolchain.toolchain(), repeats
         self.vectors = self._tools.vectors
+        self.can_overwrite = not repeats  # a `NativeProgram` runs that, and it has no homes
         _require_wide_products(partition)
         self._caches = self._give_room_to_caches()
 

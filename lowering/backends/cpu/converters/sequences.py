@@ -105,7 +105,12 @@ def _has_plain_weights(node: Any) -> str | None:
     return None if is_constant else "its weights are computed at run time"
 
 
-_LAYERS = (ops.lstm, ops.gru, ops.rnn_tanh, ops.rnn_relu)  # as kernels.h numbers them
+_LAYERS: dict[Any, str] = {
+    ops.lstm: "ACC_LSTM",
+    ops.gru: "ACC_GRU",
+    ops.rnn_tanh: "ACC_RNN_TANH",
+    ops.rnn_relu: "ACC_RNN_RELU",
+}
 
 
 @backend.converter(*_LAYERS, requires=[_has_plain_weights, _has_elements])
@@ -158,7 +163,7 @@ def _direction(
         "gates": b.linear(sequence, input_weight, bias=input_bias),
         "weights": packing.direct(b, packing.by_unit(b, state_weight, gates, lanes), 1, panel),
         "bias": state_bias and packing.by_unit(b, state_bias, gates, lanes),
-        "kind": _LAYERS.index(b.node.target),
+        "kind": NUMBERS[_LAYERS[b.node.target]],
         "first_state": states[0],
         "is_reversed": is_reversed,
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -163,10 +164,9 @@ class Function:
         return _nested(element, shape)
 
     def _scalar(self, node: fx.Node, op: str, operands: Sequence[Any]) -> Number:
-        if op in ("min", "max") and len(operands) == 1:
-            return self._scalar(node, op, operands[0])
-        if op in ("min", "max") and len(operands) > 2:
-            return self._scalar(node, op, [self._scalar(node, op, operands[:2]), *operands[2:]])
+        if op in ("min", "max") and len(operands) != 2:
+            items: Sequence[Number] = operands[0] if len(operands) == 1 else operands
+            return functools.reduce(lambda a, b: self._scalar(node, op, [a, b]), items)
         if op == "len":
             return Number(f"(int64_t){len(operands[0])}")
         if op == "isin":

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_MAGIC = b"acc weights\n".ljust(32, b"\0")  # as in runtime/weights.c
+_MAGIC = b"acc weights\n".ljust(32, b"\0")  # as in runtime/src/weights.c
 _ALIGNMENT = 64
 _CHUNK = 1 << 20  # bytes
 
