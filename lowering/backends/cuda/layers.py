@@ -16,12 +16,13 @@ from lowering.backends.cuda.cuda_builder import CudaBuilder, backend
 from lowering.backends.cuda.machine import ALIGNMENT
 from lowering.backends.cuda.program import Library
 from lowering.backends.cuda.tiled_product import Linear
+from lowering.kit.checks import is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index, Operand, Strided
 from lowering.loops.loop_builder import are_weights, is_empty
 from lowering.loops.ops import labelled, products
 from lowering.loops.ops.pointwise import activated, maximum
-from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_empty, is_number
+from lowering.loops.ops.table import has_fixed_window, is_floating, is_never_empty
 from passes.core import analysis
 from passes.shapes import shape_of, sizes
 from passes.shapes.sizes import Shape, Size

@@ -12,17 +12,16 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from acc.acc_ops._arguments import is_basic_index
 from acc.acc_ops.selection import float32_at_most
 from acc.ir import metadata
 from lowering import argument_in, dtype_in
-from lowering.backends.onnx.onnx_builder import (
-    OnnxBuilder,
-    Value,
-    are_literal,
-    converter,
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, is_float32
+from lowering.kit.checks import (
     has_dims,
-    is_float32,
+    has_equal_ranks,
+    index_entries,
+    indexes_by_position,
+    is_number,
 )
 from passes.core import analysis
 from passes.core.builder import env_of
@@ -38,22 +37,6 @@ _FAR = 2**62
 def _not_negative(b: OnnxBuilder, index: Value) -> str:
     wide = b.cast(index, torch.int64)
     return b.op("Where", b.op("Less", wide, b.literal(0)), b.literal(_FAR), wide)
-
-
-def _entries(node: fx.Node) -> tuple[Any, ...]:
-    idx = node.kwargs["idx"]
-    return idx if isinstance(idx, tuple) else (idx,)
-
-
-def _indexes_by_position(node: fx.Node) -> str | None:
-    for entry in _entries(node):
-        if not (
-            analysis.dtype_of(entry) != torch.bool
-            if isinstance(entry, fx.Node)
-            else is_basic_index(entry)
-        ):
-            return "its index has a mask"
-    return None
 
 
 def _select(b: OnnxBuilder, x: str, shape: Shape, idx: Any) -> tuple[str, Shape]:
@@ -101,7 +84,7 @@ def _select(b: OnnxBuilder, x: str, shape: Shape, idx: Any) -> tuple[str, Shape]
     return x, final
 
 
-@converter(ops.getitem, requires=[_indexes_by_position])
+@converter(ops.getitem, requires=[indexes_by_position])
 def _getitem(b: OnnxBuilder, *, input: Value, idx: Any) -> str:
     return _select(b, input, input.shape, idx)[0]
 
@@ -109,7 +92,7 @@ def _getitem(b: OnnxBuilder, *, input: Value, idx: Any) -> str:
 def _is_one_mask(node: fx.Node) -> bool:
     value = node.kwargs["value"]
     single = analysis.dtype_of(value) is None or not metadata.of_tensor(value).shape  # type: ignore[arg-type]
-    return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool] and single
+    return [analysis.dtype_of(entry) for entry in index_entries(node)] == [torch.bool] and single
 
 
 def _adds_no_booleans(node: fx.Node) -> str | None:
@@ -122,7 +105,7 @@ def _adds_no_booleans(node: fx.Node) -> str | None:
     ops.index_accumulate,
     requires=[
         _adds_no_booleans,
-        lambda node: None if _is_one_mask(node) else _indexes_by_position(node),
+        lambda node: None if _is_one_mask(node) else indexes_by_position(node),
     ],
 )
 def _setitem(b: OnnxBuilder, *, input: Value, idx: Any, value: Any) -> str:
@@ -150,12 +133,7 @@ def _index_select(b: OnnxBuilder, *, input: Value, dim: int, index: Value) -> st
     return b.op("Gather", input, b.reshape(_not_negative(b, index), [-1]), axis=dim)
 
 
-def _has_equal_ranks(node: fx.Node) -> str | None:
-    ranks = {len(metadata.of_tensor(n).shape) for n in node.all_input_nodes if analysis.dtype_of(n)}
-    return None if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
-
-
-@converter(ops.gather, requires=[_has_equal_ranks])
+@converter(ops.gather, requires=[has_equal_ranks])
 def _gather(b: OnnxBuilder, *, input: Value, dim: int, index: Value) -> str:
     return b.op("GatherElements", input, _not_negative(b, index), axis=dim)
 
@@ -164,7 +142,7 @@ def _gather(b: OnnxBuilder, *, input: Value, dim: int, index: Value) -> str:
     ops.scatter,
     ops.scatter_reduce,
     requires=[
-        _has_equal_ranks,
+        has_equal_ranks,
         argument_in("reduce", "sum", "prod"),
         argument_in("include_self", True),
     ],
@@ -213,7 +191,7 @@ def _has_a_usual_threshold(node: Any) -> str | None:
     ops.nms_mask,
     requires=[
         dtype_in(torch.float32, torch.int64, torch.bool),
-        are_literal("iou_threshold"),
+        is_number("iou_threshold"),
         _has_a_usual_threshold,
     ],
 )

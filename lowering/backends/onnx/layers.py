@@ -12,14 +12,9 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import dtype_in
-from lowering.backends.onnx.onnx_builder import (
-    OnnxBuilder,
-    Value,
-    are_literal,
-    converter,
-    is_float32,
-)
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, is_float32
 from lowering.backends.onnx.reductions import added_up, centered, softmax
+from lowering.kit.checks import is_number
 from passes.shapes import Shaped, shape_of, sizes
 
 
@@ -79,7 +74,7 @@ def _pads_within_a_stride(node: fx.Node) -> str | None:
     return "its output_padding is a stride or more" if any(p >= s for p, s in pairs) else None
 
 
-GEOMETRY = are_literal("stride", "padding", "dilation", "groups", "output_padding")
+GEOMETRY = is_number("stride", "padding", "dilation", "groups", "output_padding")
 converter(
     *(getattr(ops, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)),
     requires=[is_float32, GEOMETRY, _pads_within_a_stride],
@@ -129,7 +124,7 @@ def batch_norm(
     )
 
 
-converter(ops.batch_norm, requires=[is_float32, are_literal("eps")])(batch_norm)
+converter(ops.batch_norm, requires=[is_float32, is_number("eps")])(batch_norm)
 
 
 @converter(ops.group_norm, ops.instance_norm, requires=[is_float32])
@@ -143,7 +138,7 @@ def _group_norm(
     return _affine(b, normal, weight, bias, _per_channel(input))
 
 
-@converter(ops.layer_norm, requires=[is_float32, are_literal("eps")])
+@converter(ops.layer_norm, requires=[is_float32, is_number("eps")])
 def _layer_norm(
     b: OnnxBuilder, *, input: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float
 ) -> str:

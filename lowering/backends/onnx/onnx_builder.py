@@ -353,18 +353,3 @@ def is_float32(node: fx.Node) -> str | None:
         if torch.float64 not in kinds and carrier(computed) == torch.float32
         else "it is not float32"
     )
-
-
-def has_dims(node: fx.Node) -> str | None:
-    return None if symbolic(node.kwargs["input"]).rank else "its input has no dims"  # type: ignore[arg-type]
-
-
-def are_literal(*names: str) -> Check:
-    """ONNX takes these arguments as attributes."""
-
-    def check(node: fx.Node) -> str | None:
-        found: list[fx.Node] = []
-        fx.map_arg([node.kwargs.get(name) for name in names], found.append)
-        return f"its {' or '.join(names)} is computed at run time" if found else None
-
-    return check

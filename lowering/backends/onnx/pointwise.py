@@ -17,11 +17,11 @@ from lowering.backends.onnx.onnx_builder import (
     COMPARISONS,
     OnnxBuilder,
     Value,
-    are_literal,
     carrier,
     converter,
     is_float32,
 )
+from lowering.kit.checks import is_number
 from passes.core import analysis
 
 _FLOATS = (torch.float32, torch.float64)
@@ -145,7 +145,7 @@ for _op, _each in _FORMULAS.items():
     _formula(_op, requires=[is_float32])(_each)
 
 
-@_formula(ops.celu, requires=[is_float32, are_literal("alpha")])
+@_formula(ops.celu, requires=[is_float32, is_number("alpha")])
 def _celu(b: OnnxBuilder, x: str, c: Any, alpha: float) -> str:
     return _elu(b, x, c, alpha, 1 / alpha)
 

@@ -12,17 +12,12 @@ from torch import fx
 from acc import acc_ops as ops
 from acc.ir.registry import OPS
 from lowering import argument_in
-from lowering.backends.onnx.onnx_builder import (
-    OnnxBuilder,
-    Value,
-    are_literal,
-    converter,
-    is_float32,
-)
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, is_float32
 from lowering.backends.onnx.reductions import added_up
+from lowering.kit.checks import is_number
 from passes.shapes import shape_of, sizes
 
-_WINDOW = are_literal("kernel_size", "stride", "padding", "dilation")
+_WINDOW = is_number("kernel_size", "stride", "padding", "dilation")
 
 
 def _is_batched(node: fx.Node) -> str | None:
@@ -183,7 +178,7 @@ def _resizes_as_onnx_does(node: fx.Node) -> str | None:
             "mode", "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic"
         ),
         argument_in("antialias", False),
-        are_literal("scale_factor"),
+        is_number("scale_factor"),
         _resizes_as_onnx_does,
     ],
 )

@@ -9,7 +9,8 @@ import torch
 from acc import acc_ops as ops
 from acc.ir import metadata
 from lowering.backends.onnx import layers
-from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, are_literal, converter
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter
+from lowering.kit.checks import is_number
 
 
 def _rounded(b: OnnxBuilder, x: str) -> str:
@@ -24,7 +25,7 @@ def _rounded(b: OnnxBuilder, x: str) -> str:
     return b.op("DequantizeLinear", b.op("QuantizeLinear", x, *grid, **axis), *grid, **axis)
 
 
-_FIXED_GRID = are_literal("acc_out_ty")
+_FIXED_GRID = is_number("acc_out_ty")
 
 
 @converter(

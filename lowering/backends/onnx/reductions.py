@@ -11,14 +11,8 @@ from torch import fx
 
 from acc import acc_ops as ops
 from lowering import argument_in, dtype_in
-from lowering.backends.onnx.onnx_builder import (
-    TYPES,
-    OnnxBuilder,
-    Value,
-    converter,
-    has_dims,
-    is_float32,
-)
+from lowering.backends.onnx.onnx_builder import TYPES, OnnxBuilder, Value, converter, is_float32
+from lowering.kit.checks import has_dims
 from passes.core import analysis
 from passes.core.builder import env_of
 from passes.shapes import Shaped, shape_of, sizes

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter, has_dims
-from passes.core import analysis
+from lowering.backends.onnx.onnx_builder import OnnxBuilder, Value, converter
+from lowering.kit.checks import has_dims, has_fixed_parts, repeats_evenly
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Size
@@ -44,11 +44,7 @@ def _slice(b: OnnxBuilder, *, input: Value, dim: int, start: Size, stop: Size, *
     return b.narrow(input, dim, start + shift, stop + shift)
 
 
-def _has_fixed_parts(node: fx.Node) -> str | None:
-    return None if isinstance(symbolic(node), tuple) else "the number of parts is dynamic"
-
-
-@converter(ops.split, ops.chunk, requires=[_has_fixed_parts])
+@converter(ops.split, ops.chunk, requires=[has_fixed_parts])
 def _split(b: OnnxBuilder, *, input: Value, dim: int, **_: Any) -> list[str]:
     lengths = [part.shape[dim] for part in symbolic(b.node)]
     return b.ops(len(lengths), "Split", input, b.ints(lengths), axis=dim)
@@ -73,11 +69,7 @@ def _tile(b: OnnxBuilder, *, input: Value, dims: Sequence[Size]) -> str:
     return b.op("Tile", b.reshape(input, shape), b.ints(counts)) if shape else input
 
 
-def _repeats_evenly(node: fx.Node) -> str | None:
-    return "its repeats are a tensor" if analysis.dtype_of(node.kwargs["repeats"]) else None
-
-
-@converter(ops.repeat_interleave, requires=[_repeats_evenly])
+@converter(ops.repeat_interleave, requires=[repeats_evenly])
 def _repeat_interleave(
     b: OnnxBuilder, *, input: Value, repeats: Size, dim: int | None, **_: Any
 ) -> str:

@@ -7,14 +7,14 @@ import math
 import torch
 
 from acc import acc_ops as ops
-from lowering.kit.checks import dtype_in
+from lowering.kit.checks import dtype_in, is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops import products
 from lowering.loops.ops.pointwise import is_nan, maximum, minimum, power
-from lowering.loops.ops.table import is_number, lowers, result
+from lowering.loops.ops.table import lowers, result
 
 _FEW = 25  # points in each set, up to which torch subtracts them
 

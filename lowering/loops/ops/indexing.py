@@ -9,17 +9,23 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from acc.acc_ops._arguments import is_basic_index
 from acc.ir.faults import can_fault
-from lowering.kit.checks import argument_in, dtype_in
+from lowering.kit.checks import (
+    argument_in,
+    dtype_in,
+    has_dims,
+    has_equal_ranks,
+    index_entries,
+    indexes_by_position,
+    is_number,
+)
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index, Piece
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
-from lowering.loops.ops.table import as_array, has_dims, is_number, lowers, result
+from lowering.loops.ops.table import as_array, lowers, result
 from passes.core import analysis
 from passes.shapes import Shaped, sizes
-from passes.shapes.inference import symbolic
 from passes.shapes.rules.indexing import slice_bounds, spelled_out
 from passes.shapes.rules.table import broadcast
 from passes.shapes.sizes import Shape, Size
@@ -41,20 +47,6 @@ def positions(b: LoopBuilder, index: Array, size: Size, *, wraps: bool = False) 
         )
 
     return Computed(index.shape, expr.INDEX, position)
-
-
-def _entries(node: fx.Node) -> tuple[Any, ...]:
-    idx = node.kwargs["idx"]
-    return idx if isinstance(idx, tuple) else (idx,)
-
-
-def _indexes_by_position(node: fx.Node) -> str | None:
-    for entry in _entries(node):
-        is_tensor = isinstance(entry, fx.Node)
-        is_mask = analysis.dtype_of(entry) in (torch.bool, torch.uint8)
-        if is_mask or not (is_tensor or is_basic_index(entry)):
-            return "its index has a mask"
-    return None
 
 
 def _selector(b: LoopBuilder, shape: Shape, idx: Any) -> Callable[[Array], Array]:
@@ -96,19 +88,19 @@ def _selector(b: LoopBuilder, shape: Shape, idx: Any) -> Callable[[Array], Array
     return lambda array: views.indexed(array, (*kept[:at], *common, *kept[at:]), source)
 
 
-@lowers(ops.getitem, requires=[_indexes_by_position])
+@lowers(ops.getitem, requires=[indexes_by_position])
 def _getitem(b: LoopBuilder, *, input: Array, idx: Any) -> Array:
     return _selector(b, input.shape, idx)(input)
 
 
 def _is_one_mask(node: Any) -> bool:
-    return [analysis.dtype_of(entry) for entry in _entries(node)] == [torch.bool]
+    return [analysis.dtype_of(entry) for entry in index_entries(node)] == [torch.bool]
 
 
 @lowers(
     ops.setitem,
     ops.index_accumulate,
-    requires=[lambda node: None if _is_one_mask(node) else _indexes_by_position(node)],
+    requires=[lambda node: None if _is_one_mask(node) else indexes_by_position(node)],
 )
 def _setitem(b: LoopBuilder, *, input: Array, idx: Any, value: Any) -> Array:
     entries = idx if isinstance(idx, tuple) else (idx,)
@@ -232,11 +224,6 @@ def _index_select(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Ar
     return _along(b, input, dim, index)(input)
 
 
-def _has_equal_ranks(node: fx.Node) -> str | None:
-    ranks = {symbolic(n).rank for n in node.all_input_nodes if analysis.dtype_of(n)}
-    return None if len(ranks) == 1 and 0 not in ranks else "a tensor has no dims"
-
-
 @lowers(ops.index_copy, ops.index_add, requires=[has_dims, argument_in("alpha", 1)])
 def _index_update(
     b: LoopBuilder, *, input: Array, dim: int, index: Array, source: Array, **_: Any
@@ -253,7 +240,7 @@ def _gatherer(b: LoopBuilder, input: Array, dim: int, index: Array) -> Callable[
     return lambda array: views.indexed(array, index.shape, lambda i: views.put(i, dim, chosen[i]))
 
 
-@lowers(ops.gather, requires=[_has_equal_ranks])
+@lowers(ops.gather, requires=[has_equal_ranks])
 def _gather(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Array:
     return _gatherer(b, input, dim, index)(input)
 
@@ -262,7 +249,7 @@ def _gather(b: LoopBuilder, *, input: Array, dim: int, index: Array) -> Array:
     ops.scatter,
     ops.scatter_reduce,
     requires=[
-        _has_equal_ranks,
+        has_equal_ranks,
         argument_in("reduce", *_COMBINERS),
         argument_in("include_self", True),
     ],

@@ -12,11 +12,12 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
+from lowering.kit.checks import has_dims, has_fixed_parts, is_number, repeats_evenly
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
-from lowering.loops.ops.table import has_dims, is_floating, is_number, lowers, result, widened
+from lowering.loops.ops.table import is_floating, lowers, result, widened
 from passes.core import analysis
 from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
@@ -56,11 +57,7 @@ def _slice(b: LoopBuilder, *, input: Array, dim: int, start: Size, **_: Any) -> 
     return views.narrowed(input, dim, start + shift, b.result.shape[dim])
 
 
-def _has_fixed_parts(node: fx.Node) -> str | None:
-    return None if isinstance(symbolic(node), tuple) else "the number of its parts is dynamic"
-
-
-@lowers(ops.split, ops.chunk, requires=[_has_fixed_parts])
+@lowers(ops.split, ops.chunk, requires=[has_fixed_parts])
 def _split(b: LoopBuilder, *, input: Array, dim: int, **_: Any) -> list[Array]:
     lengths = [part.shape[dim] for part in symbolic(b.node)]
     starts = [0, *itertools.accumulate(lengths)]
@@ -119,11 +116,7 @@ def _tile(b: LoopBuilder, *, input: Array, **_: Any) -> Array:
     return views.indexed(input, b.result.shape, source)
 
 
-def _repeats_evenly(node: fx.Node) -> str | None:
-    return "its repeats are a tensor" if analysis.dtype_of(node.kwargs["repeats"]) else None
-
-
-@lowers(ops.repeat_interleave, requires=[_repeats_evenly])
+@lowers(ops.repeat_interleave, requires=[repeats_evenly])
 def _repeat_interleave(b: LoopBuilder, *, input: Array, repeats: Size, dim: Any, **_: Any) -> Array:
     if dim is None or not input.rank:
         input, dim = views.reshaped(input, [sizes.product(input.shape)]), 0

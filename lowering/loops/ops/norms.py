@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, fx
 
 from acc import acc_ops as ops
+from lowering.kit.checks import is_number
 from lowering.loops import views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply
 from lowering.loops.loop_builder import LoopBuilder, are_weights
 from lowering.loops.ops.reductions import Fibre
-from lowering.loops.ops.table import element, is_number, lowers, result, widened
+from lowering.loops.ops.table import element, lowers, result, widened
 from passes.shapes import shape_of, sizes
 
 _HAS_EPS = [is_number("eps")]

@@ -14,11 +14,12 @@ from acc import acc_ops as ops
 from acc.acc_ops.activations import SELU_ALPHA, SELU_SCALE
 from acc.ir import metadata
 from acc.ir.registry import op_named
+from lowering.kit.checks import is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
-from lowering.loops.ops.table import element, is_number, lowers, result, widened
+from lowering.loops.ops.table import element, lowers, result, widened
 from passes.shapes import sizes
 
 Formula = Callable[..., Expr]

@@ -10,12 +10,13 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
+from lowering.kit.checks import is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
 from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops.pointwise import exp, is_nan, maximum, power
-from lowering.loops.ops.table import is_floating, is_number, lowers, result, widened
+from lowering.loops.ops.table import is_floating, lowers, result, widened
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 from passes.shapes.sizes import Shape

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from acc import acc_ops as ops
-from lowering.kit.checks import argument_in
+from lowering.kit.checks import argument_in, is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr, apply, where
@@ -21,7 +21,7 @@ from lowering.loops.loop_builder import LoopBuilder
 from lowering.loops.ops import reductions
 from lowering.loops.ops.movement import Axis, cell_or
 from lowering.loops.ops.pointwise import maximum, minimum
-from lowering.loops.ops.table import is_floating, is_number, lowers, result, widened
+from lowering.loops.ops.table import is_floating, lowers, result, widened
 from passes.shapes import shape_of, sizes
 from passes.shapes.sizes import Size
 

@@ -11,6 +11,7 @@ from torch import fx
 
 from acc.ir.registry import Function
 from lowering.kit.backend import Backend, Check
+from lowering.kit.checks import is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index
 from lowering.loops.expr import Expr
@@ -77,10 +78,6 @@ def result(b: LoopBuilder, value: Callable[[Index], Expr], *, is_stored: bool = 
     return Computed(shape, dtype, lambda index: value(index).to(dtype), is_stored)
 
 
-def has_dims(node: fx.Node) -> str | None:
-    return None if symbolic(node.kwargs["input"]).rank else "its input has no dims"  # type: ignore[arg-type]
-
-
 def is_strided(node: fx.Node) -> str | None:
     tensors = [n for n in (node, *node.all_input_nodes) if analysis.dtype_of(n)]
     return None if all(map(analysis.is_dense, tensors)) else "a tensor is not strided"
@@ -108,18 +105,6 @@ def has_fixed_window(node: fx.Node) -> str | None:
     if any(analysis.dtype_of(operand) is None for operand in node.all_input_nodes):
         return "its window is computed at run time"
     return "its input is empty" if 0 in symbolic(analysis.argument(node, "input")).shape else None
-
-
-def is_number(*names: str) -> Check:
-    def check(node: fx.Node) -> str | None:
-        for name in names:
-            computed: list[fx.Node] = []
-            fx.map_arg(node.kwargs.get(name), computed.append)
-            if computed:
-                return f"its {name} is computed at run time"
-        return None
-
-    return check
 
 
 _NAMES_ITS_DIMS = is_number("dim", "dim1", "dim2", "dimension", "permutation")

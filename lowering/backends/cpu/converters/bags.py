@@ -10,11 +10,12 @@ from torch import fx
 from acc import acc_ops as ops
 from lowering import argument_in, rank_in
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
+from lowering.kit.checks import is_number
 from lowering.loops import views
 from lowering.loops.arrays import Array
 from lowering.loops.ops import labelled
 from lowering.loops.ops.indexing import bag_bounds, positions
-from lowering.loops.ops.table import is_never_empty, is_number
+from lowering.loops.ops.table import is_never_empty
 from passes.shapes import shape_of, sizes
 
 # As bags.c numbers them.

@@ -12,12 +12,12 @@ from acc.acc_ops.selection import float32_at_most
 from acc.ir import metadata
 from lowering import dtype_in
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
+from lowering.kit.checks import is_number
 from lowering.loops import expr, views
 from lowering.loops.arrays import Array, Computed, Index, Operand, Strided
 from lowering.loops.expr import Expr, where
 from lowering.loops.ops import labelled, reductions
 from lowering.loops.ops.indexing import positions
-from lowering.loops.ops.table import is_number
 from passes.shapes import sizes
 from passes.shapes.sizes import Size
 

@@ -12,10 +12,10 @@ from acc import acc_ops as ops
 from lowering.backends.cpu.converters import packing
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
 from lowering.backends.cpu.headers import NUMBERS
+from lowering.kit.checks import is_number
 from lowering.loops import views
 from lowering.loops.arrays import Array, Operand, Strided
 from lowering.loops.ops import labelled, products
-from lowering.loops.ops.table import is_number
 from passes.core import analysis
 from passes.shapes import shape_of, sizes
 from passes.shapes.inference import symbolic
