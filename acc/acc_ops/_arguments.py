@@ -9,7 +9,6 @@ from torch import Tensor
 
 Ints = tuple[int, ...]
 Dims = int | Ints | None
-HALF = (torch.float16, torch.bfloat16)
 
 
 def per_axis(value: Any, axes: int) -> tuple[Any, ...]:

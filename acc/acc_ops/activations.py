@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acc.acc_ops._arguments import HALF
 from acc.ir.registry import Trait, acc_op, maps
+from acc.ir.rounding import HALVES
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -101,14 +101,14 @@ def _tanhshrink(input: Tensor) -> Tensor:
 
 @maps("hardswish")
 def _hardswish(input: Tensor) -> Tensor:
-    if input.is_quantized or input.dtype in HALF:
+    if input.is_quantized or input.dtype in HALVES:
         return hardswish(input=input)
     return hardsigmoid(input=input) * input
 
 
 @maps("glu")
 def _glu(input: Tensor, dim: int = -1) -> Any:
-    if not input.dim() or input.shape[dim] % 2 or input.dtype in HALF:
+    if not input.dim() or input.shape[dim] % 2 or input.dtype in HALVES:
         return NotImplemented
     half = input.shape[dim] // 2
     return input.narrow(dim, 0, half) * input.narrow(dim, half, half).sigmoid()

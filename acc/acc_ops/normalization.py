@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acc.acc_ops._arguments import HALF, Ints, axis
+from acc.acc_ops._arguments import Ints, axis
 from acc.ir.registry import acc_op, maps
+from acc.ir.rounding import HALVES
 
 
 @acc_op()
@@ -107,9 +108,9 @@ def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) 
 
 @maps("torch._weight_norm")
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
-    if v.dim() < 2 or (v.dtype in HALF and dim not in (0, v.dim() - 1)):
+    if v.dim() < 2 or (v.dtype in HALVES and dim not in (0, v.dim() - 1)):
         return NotImplemented
-    if v.dtype in HALF:  # along those two dims, eager rounds only the result
+    if v.dtype in HALVES:  # along those two dims, eager rounds only the result
         return _weight_norm(v.float(), g.float(), dim).to(v.dtype)
     others = tuple(d for d in range(v.dim()) if dim == -1 or d != axis(dim, v.dim()))
     return v * (g / torch.linalg.vector_norm(v, 2, others, keepdim=True))

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from acc.acc_ops._arguments import HALF
 from acc.ir.registry import Trait, acc_op, maps, named
+from acc.ir.rounding import HALVES
 
 _Op = Callable[..., Tensor]
 
@@ -161,7 +161,7 @@ def _with_alpha(op: _Op, input: Any, other: Any, alpha: Any) -> Any:
     dtype = torch.result_type(input, other)
     if dtype == torch.bool or not isinstance(input, Tensor):
         return NotImplemented
-    wide = torch.float32 if dtype in HALF else dtype
+    wide = torch.float32 if dtype in HALVES else dtype
     if isinstance(other, Tensor):
         other = _cast(other, wide)
     return _cast(op(input=_cast(input, wide), other=other * alpha), dtype)
@@ -234,7 +234,7 @@ def _isfinite(input: Tensor) -> Tensor:
 
 @maps("addcmul")
 def _addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Any = 1) -> Any:
-    if not input.dtype == tensor1.dtype == tensor2.dtype or input.dtype in HALF:
+    if not input.dtype == tensor1.dtype == tensor2.dtype or input.dtype in HALVES:
         return NotImplemented
     if not input.is_floating_point():
         return NotImplemented

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from acc.acc_ops._arguments import HALF
 from acc.ir.registry import acc_op, maps
+from acc.ir.rounding import HALVES
 
 
 @acc_op("linear")
@@ -57,7 +57,7 @@ def _scaled_product(rank: int, input: Tensor, a: Tensor, b: Tensor, beta: Any, a
     dtype = a.dtype
     if torch.is_autocast_enabled(a.device.type) or not input.dtype == dtype == b.dtype:
         return NotImplemented
-    if dtype in HALF:  # torch rounds once, at the end
+    if dtype in HALVES:  # torch rounds once, at the end
         if rank == 2 and input.dim() == 1 and alpha == beta == 1:
             return linear(input=a, weight=b.t(), bias=input)
         return _scaled_product(rank, input.float(), a.float(), b.float(), beta, alpha).to(dtype)
@@ -94,7 +94,7 @@ def _grouped_mm(
     is_plain = (input.dim(), mat2.dim(), offs.dim(), offs.dtype) == (2, 3, 1, torch.int32)
     if not is_plain or bias is not None or out_dtype not in (None, input.dtype):
         return NotImplemented
-    is_offered = input.dtype in (torch.float32, *HALF)
+    is_offered = input.dtype in (torch.float32, *HALVES)
     return grouped_mm(input=input, weight=mat2, offs=offs) if is_offered else NotImplemented
 
 

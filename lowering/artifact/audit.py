@@ -22,6 +22,7 @@ from acc.calls.patterns import ContainerPattern, tensor_patterns
 from acc.ir import facts, metadata, structure
 from acc.ir.faults import can_fault
 from acc.ir.registry import OPS, Trait
+from acc.ir.rounding import HALVES
 from passes.core import analysis, derived
 from passes.shapes.env import ShapeEnv
 from passes.shapes.inference import as_sampled, infer_node, set_symbolic, sizes_in, symbolic
@@ -131,7 +132,7 @@ def _torch_agrees(node: fx.Node) -> bool:
     try:
         return _has_recorded_dtypes(node, _run(node, "cpu"))
     except NotImplementedError:  # for half precision on the cpu, which an accelerator may have
-        if not any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in _tensors(node)):
+        if not any(tensor.dtype in HALVES for tensor in _tensors(node)):
             raise
         return True
 

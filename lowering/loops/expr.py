@@ -31,11 +31,11 @@ from typing import Any
 import sympy
 import torch
 
+from acc.ir.rounding import HALVES
 from passes.shapes import sizes
 from passes.shapes.sizes import Size
 
 INDEX = torch.int64
-HALVES = (torch.float16, torch.bfloat16)
 COMPARISONS = ("eq", "ne", "lt", "le")
 # maximum and minimum give NaN if either operand is. On integers, div and fmod round towards zero.
 # A shift is by less than its type's bits, or gives any number. To the right, it keeps the sign.

@@ -22,7 +22,7 @@ from acc.calls import autocast
 from acc.capture import session
 from acc.errors import VerificationError
 from acc.ir import facts, metadata, structure
-from acc.ir.rounding import without_rounding
+from acc.ir.rounding import HALVES, without_rounding
 from acc.ir.source import Source
 from lowering.build.handover import Handover
 from lowering.build.stitch import convert
@@ -35,7 +35,6 @@ from lowering.runtime.variation import variations
 from passes.core import analysis, derived
 from passes.optimize.narrowing import NARROW_OPS
 from passes.optimize.quantized import WHOLE_OPS
-from passes.optimize.widening import HALVES
 
 # Two runs of one graph round alike, even in 16 bits, unless they have drifted.
 _ALIKE = agreement.TOLERANCES | dict.fromkeys(HALVES, agreement.TOLERANCES[torch.float32])

@@ -24,6 +24,18 @@ from passes.shapes.sizes import Size
 ops: Any = acc_ops  # for calls on nodes and symbolic sizes, which their annotations do not allow
 
 
+def add(a: Any, b: Any) -> Any:
+    return ops.add(input=a, other=b)
+
+
+def mul(a: Any, b: Any) -> Any:
+    return ops.mul(input=a, other=b)
+
+
+def div(a: Any, b: Any) -> Any:
+    return ops.div(input=a, other=b)
+
+
 def named_ops(names: str) -> frozenset[Any]:
     """The ops with these space-separated names."""
     return frozenset(getattr(ops, name) for name in names.split())

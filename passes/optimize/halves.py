@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from acc.ir.rounding import HALVES
 from passes.core.analysis import argument, device_of, dtype_of, is_call
 from passes.core.builder import ops
 from passes.core.rewrite import require
-
-HALVES = (torch.float16, torch.bfloat16)
 
 
 def require_one_float(root: fx.Node, *operands: Any) -> None:

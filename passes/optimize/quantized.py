@@ -21,7 +21,7 @@ from acc.ir import facts, metadata
 from acc.ir.registry import Trait
 from passes.core import analysis, derived
 from passes.core.analysis import dtype_of
-from passes.core.builder import building, env_of, named_ops, ops
+from passes.core.builder import add, building, div, env_of, mul, named_ops, ops
 from passes.core.manager import Pass
 from passes.core.rewrite import DeclineError, require
 from passes.shapes.inference import shape_of
@@ -64,11 +64,11 @@ class Grid:
 
     def nearest(self, steps: fx.Node) -> Steps:
         below = -self.zero if isinstance(self.zero, int) else ops.neg(input=self.zero)
-        low, high = (below + n if isinstance(below, int) else _add(below, n) for n in self.codes)
+        low, high = (below + n if isinstance(below, int) else add(below, n) for n in self.codes)
         return Steps(ops.clamp(input=ops.round(input=steps), min=low, max=high), self)
 
     def quantized(self, values: fx.Node) -> Steps:
-        return self.nearest(_mul(values, ops.reciprocal(input=self.scale)))
+        return self.nearest(mul(values, ops.reciprocal(input=self.scale)))
 
 
 @dataclass(frozen=True)
@@ -78,26 +78,14 @@ class Steps:
 
     @property
     def values(self) -> fx.Node:
-        return _mul(self.counts, self.grid.scale)
-
-
-def _add(a: Any, b: Any) -> Any:
-    return ops.add(input=a, other=b)
-
-
-def _mul(a: Any, b: Any) -> Any:
-    return ops.mul(input=a, other=b)
-
-
-def _div(a: Any, b: Any) -> Any:
-    return ops.div(input=a, other=b)
+        return mul(self.counts, self.grid.scale)
 
 
 def _of_weight(tensor: fx.Node) -> Steps:
     """It was copied out of a packed object when it was traced, so its scales cannot change."""
     require(analysis.is_constant(tensor), "its weight is computed at run time")
     grid = Grid.of(tensor)
-    return Steps(ops.round(input=_div(ops.dequantize(input=tensor), grid.scale)), grid)
+    return Steps(ops.round(input=div(ops.dequantize(input=tensor), grid.scale)), grid)
 
 
 def _by_channel(vector: fx.Node, later_dims: int) -> Any:
@@ -116,16 +104,16 @@ def _sums(input: Steps, weight: fx.Node, **window: Any) -> tuple[fx.Node, fx.Nod
         sums = whole(**operands, zero=zero - input.grid.codes[0], **window)
     else:  # which is exact too, up to 2^24
         sums = (ops.conv2d if window else ops.linear)(**operands, bias=None, **window)
-    return sums, _by_channel(_mul(steps.grid.scale, input.grid.scale), 2 * bool(window))
+    return sums, _by_channel(mul(steps.grid.scale, input.grid.scale), 2 * bool(window))
 
 
 def _layer(out: Grid, input: Steps, weight: fx.Node, bias: Any, **window: Any) -> Steps:
     sums, unit = _sums(input, weight, **window)
     if bias is not None:
         bias, is_uniform = _by_channel(bias, 2 * bool(window)), shape_of(unit)[0] == 1
-        in_units = _mul(bias, ops.reciprocal(input=unit)) if is_uniform else _div(bias, unit)
-        sums = _add(sums, in_units)
-    return out.nearest(_mul(sums, _div(unit, out.scale)))
+        in_units = mul(bias, ops.reciprocal(input=unit)) if is_uniform else div(bias, unit)
+        sums = add(sums, in_units)
+    return out.nearest(mul(sums, div(unit, out.scale)))
 
 
 def _dynamic_linear(input: fx.Node, weight: fx.Node, bias: Any, reduce_range: bool) -> fx.Node:
@@ -135,18 +123,18 @@ def _dynamic_linear(input: fx.Node, weight: fx.Node, bias: Any, reduce_range: bo
     low = ops.clamp(input=ops.min_full_reduce(input=input), max=0)
     span = ops.sub(input=ops.clamp(input=ops.max_full_reduce(input=input), min=0), other=low)
     levels = 127 if reduce_range else 255
-    scale = ops.clamp(input=_div(span, levels), min=_LEAST_DYNAMIC_SCALE)
-    zero = ops.round(input=_div(_mul(low, -levels), ops.clamp(input=span, min=1e-37)))
-    codes = ops.round(input=_add(_mul(input, ops.reciprocal(input=scale)), zero))
+    scale = ops.clamp(input=div(span, levels), min=_LEAST_DYNAMIC_SCALE)
+    zero = ops.round(input=div(mul(low, -levels), ops.clamp(input=span, min=1e-37)))
+    codes = ops.round(input=add(mul(input, ops.reciprocal(input=scale)), zero))
     counts = ops.sub(input=ops.clamp(input=codes, min=0, max=255), other=zero)
     # With half the range in use, the counts fit bytes whatever the zero point is.
     grid = Grid(scale, levels if reduce_range else zero, (0, 255))
     sums, unit = _sums(Steps(counts, grid), weight)
-    return _mul(sums, unit) if bias is None else _add(_mul(sums, unit), bias)
+    return mul(sums, unit) if bias is None else add(mul(sums, unit), bias)
 
 
 def _sum(out: Grid, input: Steps, other: Steps) -> Steps:
-    return out.quantized(_add(_as_one_fma(input), _as_one_fma(other)))
+    return out.quantized(add(_as_one_fma(input), _as_one_fma(other)))
 
 
 def _as_one_fma(steps: Steps) -> fx.Node:
@@ -157,20 +145,20 @@ def _as_one_fma(steps: Steps) -> fx.Node:
         return steps.values
     high = ops.to_dtype(input=ops.to_dtype(input=scale, dtype=torch.bfloat16), dtype=torch.float32)
     low = ops.sub(input=scale, other=high)
-    lost = _add(ops.sub(input=_mul(high, zero), other=_mul(scale, zero)), _mul(low, zero))
-    return _add(_mul(steps.counts, high), _add(_mul(steps.counts, low), lost))
+    lost = add(ops.sub(input=mul(high, zero), other=mul(scale, zero)), mul(low, zero))
+    return add(mul(steps.counts, high), add(mul(steps.counts, low), lost))
 
 
 def _product(out: Grid, input: Steps, other: Steps) -> Steps:
-    unit = _mul(_mul(input.grid.scale, other.grid.scale), ops.reciprocal(input=out.scale))
-    return out.nearest(_mul(_mul(input.counts, other.counts), unit))
+    unit = mul(mul(input.grid.scale, other.grid.scale), ops.reciprocal(input=out.scale))
+    return out.nearest(mul(mul(input.counts, other.counts), unit))
 
 
 def _batch_norm(out: Grid, input: Steps, weight: Any, bias: Any, eps: float, **stats: Any) -> Steps:
-    factor = _mul(ops.rsqrt(input=_add(stats["running_var"], eps)), weight)
-    shift = _div(ops.sub(input=bias, other=_mul(stats["running_mean"], factor)), out.scale)
-    factor = _mul(factor, _div(input.grid.scale, out.scale))
-    return out.nearest(_add(_mul(input.counts, _by_channel(factor, 2)), _by_channel(shift, 2)))
+    factor = mul(ops.rsqrt(input=add(stats["running_var"], eps)), weight)
+    shift = div(ops.sub(input=bias, other=mul(stats["running_mean"], factor)), out.scale)
+    factor = mul(factor, div(input.grid.scale, out.scale))
+    return out.nearest(add(mul(input.counts, _by_channel(factor, 2)), _by_channel(shift, 2)))
 
 
 def _joined(out: Grid, tensors: Sequence[Steps], dim: int) -> Steps:
@@ -180,7 +168,7 @@ def _joined(out: Grid, tensors: Sequence[Steps], dim: int) -> Steps:
 
 def _hardswish(out: Grid, input: Steps) -> Steps:
     values = _as_one_fma(input)
-    return out.quantized(_div(_mul(values, ops.clamp(input=_add(values, 3), min=0, max=6)), 6))
+    return out.quantized(div(mul(values, ops.clamp(input=add(values, 3), min=0, max=6)), 6))
 
 
 def _quantize(out: Grid, input: fx.Node) -> Steps:

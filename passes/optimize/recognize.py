@@ -9,7 +9,7 @@ from torch import fx
 
 from acc.ir import metadata
 from passes.core.analysis import dtype_of, is_call, is_constant
-from passes.core.builder import ops
+from passes.core.builder import add, div, mul, ops
 from passes.core.rewrite import require, require_wide_float, rewrite_pass, rule
 from passes.optimize import attention
 from passes.optimize.halves import before_rounding, before_widening, require_one_float
@@ -17,38 +17,26 @@ from passes.shapes import sizes
 from passes.shapes.inference import shape_of, symbolic
 
 
-def _add(a: Any, b: Any) -> Any:
-    return ops.add(input=a, other=b)
-
-
-def _mul(a: Any, b: Any) -> Any:
-    return ops.mul(input=a, other=b)
-
-
-def _div(a: Any, b: Any) -> Any:
-    return ops.div(input=a, other=b)
-
-
-@rule(lambda x: _mul(x, ops.sigmoid(input=x)))
+@rule(lambda x: mul(x, ops.sigmoid(input=x)))
 def silu(root: fx.Node, x: Any) -> Any:
     require_one_float(root, x)
     return ops.silu(input=x)
 
 
 def _relu6_of_shifted(x: Any) -> Any:
-    return ops.hardtanh(input=_add(x, 3), min_val=0, max_val=6)
+    return ops.hardtanh(input=add(x, 3), min_val=0, max_val=6)
 
 
-@rule(lambda x: _div(_relu6_of_shifted(x), 6), lambda x: _mul(_relu6_of_shifted(x), 1 / 6))
+@rule(lambda x: div(_relu6_of_shifted(x), 6), lambda x: mul(_relu6_of_shifted(x), 1 / 6))
 def hardsigmoid(root: fx.Node, x: Any) -> Any:
     require_one_float(root, x)
     return ops.hardsigmoid(input=x)
 
 
 @rule(
-    lambda x: _mul(x, ops.hardsigmoid(input=x)),
-    lambda x: _div(_mul(x, _relu6_of_shifted(x)), 6),
-    lambda x: _mul(_mul(x, _relu6_of_shifted(x)), 1 / 6),
+    lambda x: mul(x, ops.hardsigmoid(input=x)),
+    lambda x: div(mul(x, _relu6_of_shifted(x)), 6),
+    lambda x: mul(mul(x, _relu6_of_shifted(x)), 1 / 6),
 )
 def hardswish(root: fx.Node, x: Any) -> Any:
     require_one_float(root, x)
@@ -58,24 +46,24 @@ def hardswish(root: fx.Node, x: Any) -> Any:
 def _gelu_patterns(*gates: Any) -> list[Any]:
     """`x * 0.5 * (1 + gate(x))`, with the three factors multiplied in any order."""
     orders = (
-        lambda x, g: _mul(_mul(x, 0.5), g),
-        lambda x, g: _mul(x, _mul(g, 0.5)),
-        lambda x, g: _mul(_mul(x, g), 0.5),
-        lambda x, g: _mul(_div(x, 2), g),
-        lambda x, g: _mul(x, _div(g, 2)),
-        lambda x, g: _div(_mul(x, g), 2),
+        lambda x, g: mul(mul(x, 0.5), g),
+        lambda x, g: mul(x, mul(g, 0.5)),
+        lambda x, g: mul(mul(x, g), 0.5),
+        lambda x, g: mul(div(x, 2), g),
+        lambda x, g: mul(x, div(g, 2)),
+        lambda x, g: div(mul(x, g), 2),
     )
 
     def pattern(order: Any, gate: Any) -> Any:
-        return lambda x: order(x, _add(gate(x), 1))
+        return lambda x: order(x, add(gate(x), 1))
 
     return [pattern(order, gate) for order in orders for gate in gates]
 
 
 @rule(
     *_gelu_patterns(
-        lambda x: ops.erf(input=_div(x, math.sqrt(2))),
-        lambda x: ops.erf(input=_mul(x, math.sqrt(0.5))),
+        lambda x: ops.erf(input=div(x, math.sqrt(2))),
+        lambda x: ops.erf(input=mul(x, math.sqrt(0.5))),
     )
 )
 def gelu(root: fx.Node, x: Any) -> Any:
@@ -88,10 +76,10 @@ _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 @rule(
     *_gelu_patterns(
-        lambda x: ops.tanh(input=_mul(_add(x, _mul(ops.pow(input=x, exponent=3), _CUBIC)), _SLOPE)),
-        lambda x: ops.tanh(input=_mul(_add(x, _mul(_mul(_mul(x, x), x), _CUBIC)), _SLOPE)),
-        lambda x: ops.tanh(input=_mul(_add(x, _mul(_mul(_mul(x, _CUBIC), x), x)), _SLOPE)),
-        lambda x: ops.tanh(input=_mul(_mul(x, _SLOPE), _add(_mul(_mul(x, _CUBIC), x), 1))),
+        lambda x: ops.tanh(input=mul(add(x, mul(ops.pow(input=x, exponent=3), _CUBIC)), _SLOPE)),
+        lambda x: ops.tanh(input=mul(add(x, mul(mul(mul(x, x), x), _CUBIC)), _SLOPE)),
+        lambda x: ops.tanh(input=mul(add(x, mul(mul(mul(x, _CUBIC), x), x)), _SLOPE)),
+        lambda x: ops.tanh(input=mul(mul(x, _SLOPE), add(mul(mul(x, _CUBIC), x), 1))),
     )
 )
 def gelu_tanh(root: fx.Node, x: Any) -> Any:
@@ -120,23 +108,23 @@ def _trailing_sizes(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
 def _normalized(top: Any, variance: Any) -> list[Any]:
     """`top / sqrt(variance + eps)`, where both are functions of x and dim."""
     return [
-        lambda x, dim, eps: _mul(top(x, dim), ops.rsqrt(input=_add(variance(x, dim), eps))),
-        lambda x, dim, eps: _div(top(x, dim), ops.sqrt(input=_add(variance(x, dim), eps))),
-        lambda x, dim, eps: _mul(
-            top(x, dim), ops.pow(input=_add(variance(x, dim), eps), exponent=-0.5)
+        lambda x, dim, eps: mul(top(x, dim), ops.rsqrt(input=add(variance(x, dim), eps))),
+        lambda x, dim, eps: div(top(x, dim), ops.sqrt(input=add(variance(x, dim), eps))),
+        lambda x, dim, eps: mul(
+            top(x, dim), ops.pow(input=add(variance(x, dim), eps), exponent=-0.5)
         ),
     ]
 
 
 @rule(
-    *_normalized(_centered, lambda x, dim: _mean(_mul(_centered(x, dim), _centered(x, dim)), dim)),
+    *_normalized(_centered, lambda x, dim: _mean(mul(_centered(x, dim), _centered(x, dim)), dim)),
     *_normalized(_centered, lambda x, dim: ops.var(input=x, dim=dim, correction=0, keepdim=True)),
 )
 def layer_norm(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
     return ops.layer_norm(input=x, normalized_shape=_trailing_sizes(root, x, dim, eps), eps=eps)
 
 
-@rule(*_normalized(lambda x, dim: x, lambda x, dim: _mean(_mul(x, x), dim)))
+@rule(*_normalized(lambda x, dim: x, lambda x, dim: _mean(mul(x, x), dim)))
 def rms_norm(root: fx.Node, x: Any, dim: Any, eps: Any) -> Any:
     return ops.rms_norm(input=x, normalized_shape=_trailing_sizes(root, x, dim, eps), eps=eps)
 
@@ -167,13 +155,13 @@ def _absorb(root: fx.Node, norm: Any, role: str, vector: Any) -> Any:
     return norm.target(**norm.kwargs | {role: vector})
 
 
-@rule(lambda norm, weight: _mul(norm, weight))
+@rule(lambda norm, weight: mul(norm, weight))
 def weight_of_norm(root: fx.Node, norm: Any, weight: Any) -> Any:
     bare = is_call(norm, ops.layer_norm, ops.rms_norm) and norm.kwargs.get("bias") is None
     return _absorb(root, norm, "weight", weight) if bare and is_constant(weight) else None
 
 
-@rule(lambda norm, bias: _add(norm, bias))
+@rule(lambda norm, bias: add(norm, bias))
 def bias_of_norm(root: fx.Node, norm: Any, bias: Any) -> Any:
     return (
         _absorb(root, norm, "bias", bias)

@@ -20,14 +20,13 @@ from torch.fx.passes.shape_prop import TensorMetadata
 
 from acc.ir import facts, metadata
 from acc.ir.registry import OPS, Trait
+from acc.ir.rounding import HALVES
 from passes.core import analysis, derived
 from passes.core.analysis import argument, dtype_of, is_call
 from passes.core.builder import building, named_ops, ops
 from passes.core.manager import Pass
 from passes.shapes import Shaped
 from passes.shapes.inference import set_symbolic, symbolic
-
-HALVES = (torch.bfloat16, torch.float16)
 
 _PRODUCTS = named_ops(
     "linear fused_linear matmul einsum grouped_mm scaled_dot_product_attention lstm gru conv1d "

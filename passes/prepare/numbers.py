@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from acc.ir import facts, metadata
+from acc.ir.rounding import HALVES
 from passes.core import analysis, derived
 from passes.core.analysis import argument, dtype_of, is_call
 from passes.core.builder import ops
@@ -21,7 +22,6 @@ from passes.core.rewrite import require, require_sizes, rewrite_pass, rule
 from passes.shapes.inference import symbolic
 
 _WIDE = (torch.float32, torch.float64, torch.int64)  # in which torch holds a number as a tensor's
-_HALF = (torch.float16, torch.bfloat16)
 _ARITHMETIC = (ops.add, ops.sub, ops.mul, ops.div)
 _COMPARISONS = (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge)
 _OTHERS = (ops.floor_div, ops.trunc_div, ops.remainder, ops.fmod, ops.pow, ops.clamp, ops.where)
@@ -72,7 +72,7 @@ def number_operand(root: fx.Node, **arguments: Any) -> Any:
         dtype = torch.result_type(metadata.stand_in(tensors[0]), facts.value[numbers[0]])
     on_floats = any(dtype_of(tensor).is_floating_point for tensor in tensors)
     require(on_floats or all(map(_keeps_its_type, numbers)), "the number's type may change")
-    if dtype in _HALF and root.target in _ARITHMETIC:
+    if dtype in HALVES and root.target in _ARITHMETIC:
         dtype = torch.float32  # torch does not round the number first
     require(dtype in _WIDE, "torch does not round the number to that dtype")
     is_power = root.target is ops.pow and not dtype.is_floating_point
@@ -92,7 +92,7 @@ def number_operand(root: fx.Node, **arguments: Any) -> Any:
 def number_to_fill(root: fx.Node, fill_value: Any, **_: Any) -> Any:
     if not _is_computed(fill_value):
         return None
-    require(dtype_of(root) in (*_WIDE, *_HALF), "the number may overflow")
+    require(dtype_of(root) in (*_WIDE, *HALVES), "the number may overflow")
     value = _as_tensor(fill_value, dtype_of(root), root)
     return ops.clone(input=ops.expand(input=value, sizes=require_sizes(root)))
 
@@ -103,7 +103,7 @@ def numbers_as_data(root: fx.Node, data: Any, dtype: Any, **_: Any) -> Any:
     if root in derived.for_caller or not any(map(_is_computed, numbers)):
         return None
     require(dtype or all(map(_keeps_its_type, numbers)), "a number's type may change")
-    require(dtype_of(root) in (*_WIDE, *_HALF), "a number may overflow")
+    require(dtype_of(root) in (*_WIDE, *HALVES), "a number may overflow")
     entries: list[Any] = []
     fx.node.map_aggregate(data, entries.append)
     require(all(isinstance(facts.value.get(x), int | float) for x in numbers), "it has a list")

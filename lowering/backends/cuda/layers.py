@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from acc import acc_ops as ops
+from acc.ir.rounding import HALVES
 from acc.torch_private import addmm_activation
 from lowering.backends.cuda.cuda_builder import CudaBuilder, backend
 from lowering.backends.cuda.machine import ALIGNMENT
@@ -89,7 +90,7 @@ def _with_whole_channels(b: CudaBuilder, input: Array, weight: Array) -> tuple[A
     """cuDNN's tensor-core kernels take 4 or 8 channels, and it would pad a stem's on each call.
     Here the copy that puts the channels last adds the zeros."""
     own, dim = weight.shape[1], input.rank - weight.rank + 1
-    if not are_weights(weight) or own >= 8 or own == 4 or b.library_dtype(input) not in expr.HALVES:
+    if not are_weights(weight) or own >= 8 or own == 4 or b.library_dtype(input) not in HALVES:
         return input, weight
     channels = 4 if own < 4 else 8
     padded = b.derived(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from acc.acc_ops.fused import Activation
+from acc.ir.rounding import HALVES
 from lowering.backends.cuda.kernels import KernelSource, Tile, Writer, block
 from lowering.backends.cuda.merging import loads_of, where_loaded
 from lowering.backends.cuda.program import Library
@@ -36,7 +37,7 @@ def can_be_tiled(step: Step) -> bool:
     if not (isinstance(step, Launch) and isinstance(step.kernel, Linear)):
         return False
     weight = step.operands["weight"]
-    is_half = weight.buffer.dtype in expr.HALVES
+    is_half = weight.buffer.dtype in HALVES
     return is_half and sizes.is_static(*weight.shape) and min(weight.shape) >= _LEAST
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from acc.ir.registry import Function
+from acc.ir.rounding import HALVES
 from lowering.kit.backend import Backend, Check
 from lowering.kit.checks import is_number
 from lowering.loops import expr, views
@@ -53,7 +54,7 @@ def labelled(convert: Callable[..., Any]) -> Callable[..., Any]:
 
 def widened(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic is done in."""
-    return torch.float32 if dtype in expr.HALVES else dtype
+    return torch.float32 if dtype in HALVES else dtype
 
 
 def element(operand: Any, index: Index, shape: Shape, dtype: torch.dtype) -> Expr:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from acc.ir.rounding import HALVES
 from lowering.backends.cpu.codegen import c_syntax, primitives, sharing
 from lowering.backends.cpu.codegen.sharing import Level
 from lowering.backends.cpu.codegen.strides import is_adjacent
@@ -149,7 +150,7 @@ class Nest:
     def _store(self, scope: Block) -> None:
         loop, values = self._loop, self._values
         target, source, format = loop.target, loop.value, FORMATS[loop.value.dtype]
-        if source.op == "cast" and source.dtype in expr.HALVES and not loop.combine:
+        if source.op == "cast" and source.dtype in HALVES and not loop.combine:
             source = source.args[0].to(torch.float32)  # the store rounds it
         if scope.along is None:
             cell, value = values.cell(target, scope), values.scalar(source, scope)

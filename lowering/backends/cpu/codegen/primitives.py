@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from acc.ir.rounding import HALVES
 from lowering.backends.cpu.formats import FORMATS
 from lowering.loops import expr
 from lowering.loops.expr import Expr
@@ -140,7 +141,7 @@ def _fitted(text: str, dtype: torch.dtype) -> str:
 
 def _rounded(text: str, dtype: torch.dtype) -> str:
     """The same of a scalar. C itself wraps an integer."""
-    return f"{_fitted(f'vec_splat({text})', dtype)}[0]" if dtype in expr.HALVES else text
+    return f"{_fitted(f'vec_splat({text})', dtype)}[0]" if dtype in HALVES else text
 
 
 def register_for(dtype: torch.dtype, *, is_packed: bool) -> Register:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
+from acc.ir.rounding import HALVES
 from lowering.backends.cpu.codegen import primitives
 from lowering.backends.cpu.codegen.strides import is_adjacent, step_of, usual_step
 from lowering.loops import expr
@@ -61,7 +62,7 @@ class Along:
             )
         if part.op in ("reduce", "scan"):
             is_long_product = (part.op, part.value, part.dtype) == ("scan", "mul", torch.float32)
-            is_plain = part.dtype not in expr.HALVES and not is_long_product
+            is_plain = part.dtype not in HALVES and not is_long_product
             return is_plain and part.value in self.register(part.dtype).forms
         return part.op in ("var", "linear", "clamp") or self.form(part) is not None
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
+
+from lowering.kit.raw_bytes import bytes_of
 
 _MAGIC = b"acc weights\n".ljust(32, b"\0")  # as in runtime/src/weights.c
 _ALIGNMENT = 64
@@ -31,7 +32,7 @@ def write_weights(path: Path, tensors: Iterable[Tensor], program: str) -> Weight
         stream.seek(_ALIGNMENT)
         for tensor in tensors:
             offsets.append(stream.tell())
-            data = _bytes_of(tensor)
+            data = np.frombuffer(bytes_of(tensor), np.uint8)
             for start in range(0, len(data), _CHUNK):
                 chunk = data[start : start + _CHUNK]
                 words = np.pad(chunk, (0, -len(chunk) % _ALIGNMENT)).view("<u4")
@@ -44,9 +45,3 @@ def write_weights(path: Path, tensors: Iterable[Tensor], program: str) -> Weight
         stream.seek(0)
         stream.write(_MAGIC + fingerprint.encode())
     return WeightsFile(offsets, length, fingerprint, (plain % 2**64, running % 2**64))
-
-
-def _bytes_of(tensor: Tensor) -> np.typing.NDArray[np.uint8]:
-    dense = tensor.detach().resolve_neg().reshape(-1).contiguous()
-    # One element may have any stride, which `view` would refuse.
-    return dense.as_strided(dense.shape, (1,)).view(torch.uint8).numpy()
