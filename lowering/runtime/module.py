@@ -20,10 +20,10 @@ from acc.ir.source import Source
 from acc.torch_private import Convertible, ambient
 from acc.torch_private.raw_tensors import real_ops
 from lowering.artifact import archive
-from lowering.artifact.export import export
 from lowering.artifact.recipe import Recipe
 from lowering.build.pipeline import Built
 from lowering.build.report import Report
+from lowering.export.one_file import export
 from lowering.kit import door
 from lowering.kit.forking import threads_that_exist
 from lowering.kit.rounded import Rounded

@@ -6,13 +6,13 @@ import copy
 import functools
 from dataclasses import replace
 
-from lowering.artifact.state import unexportable
-from lowering.artifact.whole import Whole
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder
 from lowering.backends.cpu.formats import FORMATS
 from lowering.backends.cpu.runtime.caches import Caches
 from lowering.backends.cpu.toolchain import Toolchain
 from lowering.build.stitch import convert
+from lowering.export.state import unexportable
+from lowering.export.whole import Whole
 from lowering.kit.backend import Backend, Partition
 from lowering.loops.schedule import Schedule
 from passes.shapes.inference import symbolic

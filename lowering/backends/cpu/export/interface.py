@@ -10,12 +10,12 @@ from torch import fx
 
 from acc.ir import metadata
 from lowering.artifact.terminals import Terminal
-from lowering.artifact.whole import Whole
 from lowering.backends.cpu.codegen import c_syntax
 from lowering.backends.cpu.export.builder import LibraryBuilder
 from lowering.backends.cpu.export.numbers import Function
 from lowering.backends.cpu.export.weights import WeightsFile
 from lowering.backends.cpu.target import InstructionSet
+from lowering.export.whole import Whole
 from passes.shapes import sizes
 from passes.shapes.inference import symbolic
 

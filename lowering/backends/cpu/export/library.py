@@ -17,7 +17,6 @@ from acc.calls import autocast
 from acc.errors import BuildError
 from lowering.artifact import files
 from lowering.artifact.recipe import Recipe
-from lowering.artifact.whole import whole_of
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.export import texts
 from lowering.backends.cpu.export.builder import built
@@ -28,6 +27,7 @@ from lowering.backends.cpu.export.weights import write_weights
 from lowering.backends.cpu.headers import KERNELS
 from lowering.backends.cpu.target import TARGETS
 from lowering.build.pipeline import progress
+from lowering.export.whole import whole_of
 from lowering.kit.backend import Backend
 from lowering.kit.weights import Weights
 

@@ -14,9 +14,9 @@ from torch import fx
 
 from acc.errors import UnsupportedOpError
 from acc.ir import facts, metadata
-from lowering.artifact.state import unexportable
 from lowering.backends.cpu.codegen import c_syntax
 from lowering.backends.cpu.formats import FORMATS
+from lowering.export.state import unexportable
 from passes.core import analysis, derived
 from passes.core.builder import ops
 from passes.shapes import sizes

@@ -9,10 +9,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from lowering.artifact.terminals import Terminal
-from lowering.artifact.whole import Whole
 from lowering.backends.cpu import toolchain
 from lowering.backends.cpu.codegen import c_syntax
 from lowering.backends.cpu.export.interface import dims_of, dtype_name
+from lowering.export.whole import Whole
 from passes.core.builder import env_of
 
 RUNTIME = Path(__file__).with_name("runtime")

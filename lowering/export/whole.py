@@ -18,10 +18,10 @@ from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
 from acc.traced import TracedModule
 from lowering.artifact.recipe import Recipe
-from lowering.artifact.state import Terminals, unexportable
 from lowering.artifact.terminals import Terminal, arguments_of, unique
 from lowering.build import partition
 from lowering.build.pipeline import run_passes
+from lowering.export.state import Terminals, unexportable
 from lowering.kit.backend import Backend, Binding, Partition
 from passes.core import analysis, derived
 from passes.core.builder import building, env_of, ops
