@@ -97,13 +97,22 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def cosh(x: tl.tensor) -> tl.tensor:
+    """Half of exp(x) is finite a little further than exp(x) is."""
+    root = tl.exp(0.5 * tl.abs(x))
+    return tl.where(tl.abs(x) < 80, 0.5 * tl.exp(x) + 0.5 * tl.exp(-x), 0.5 * root * root)
+
+
+@triton.jit
 def sinh(x: tl.tensor) -> tl.tensor:
-    return 0.5 * expm1(x) - 0.5 * expm1(-x)
+    far = tl.where(x < 0, -1.0, 1.0) * cosh(x)
+    return tl.where(tl.abs(x) < 80, 0.5 * expm1(x) - 0.5 * expm1(-x), far)
 
 
 @triton.jit
 def pow(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1.0, tl.exp2(y * tl.log2(tl.abs(x))))
     is_whole = tl.floor(y) == y
-    signed = tl.where((x < 0) & is_whole & (tl.floor(y * 0.5) != y * 0.5), -size, size)
+    has_sign = x.to(tl.int32, bitcast=True) < 0  # -0.0 too
+    signed = tl.where(has_sign & is_whole & (tl.floor(y * 0.5) != y * 0.5), -size, size)
     return tl.where((x < 0) & (x != float("-inf")) & ~is_whole, float("nan"), signed)

@@ -55,13 +55,12 @@ _ON_INTEGERS = {
 ON_FLOATS = {
     **_ON_ANY,
     **{op: f"tl.{op}({{0}})" for op in "floor ceil exp log log2 erf sin cos".split()},
-    **{op: f"fn.{op}({{0}})" for op in "round trunc expm1 log1p tanh sinh".split()},
+    **{op: f"fn.{op}({{0}})" for op in "round trunc expm1 log1p tanh sinh cosh".split()},
     "div": "tl.div_rn({0}, {1})",  # the plain one is approximate, and 6 / 3 must be 2
     "sqrt": "tl.sqrt_rn({0})",
     "pow": "fn.pow({0}, {1})",
     "log10": f"tl.log({{0}}) * {1 / math.log(10)}",
     "tan": "tl.div_rn(tl.sin({0}), tl.cos({0}))",
-    "cosh": "0.5 * tl.exp({0}) + 0.5 * tl.exp(-{0})",
 }
 _SHORT = 16  # terms, up to which a reduction is a plain loop
 
@@ -267,6 +266,8 @@ class Writer:
             value = torch.tensor(value, dtype=torch.float32, device="cpu").item()
             text = repr(value) if math.isfinite(value) else f'float("{value}")'
             wide = f"tl.full({shape}, {text}, tl.float32)"
+            if text == "-0.0":  # Triton would make it 0.0
+                wide = f"tl.full({shape}, {-(2**31)}, tl.int32).to(tl.float32, bitcast=True)"
             return wide if dtype == torch.float32 else _cast(wide, torch.float32, dtype)
         if not sizes.is_static(value):
             return f"tl.zeros({shape}, tl.int64) + {self._size(value)}"

@@ -171,7 +171,15 @@ def _has_a_range(node: fx.Node) -> str | None:
     return "its range comes from its values" if can_fault(node) else None
 
 
-@lowers(ops.histc, requires=[dtype_in(torch.float32), is_number("min", "max"), _has_a_range])
+def _has_a_finite_width(node: Any) -> str | None:
+    ends = torch.tensor([node.kwargs["min"], node.kwargs["max"]], dtype=torch.float32, device="cpu")
+    return None if ends.diff().isfinite() else "its range is wider than float32 holds"
+
+
+@lowers(
+    ops.histc,
+    requires=[dtype_in(torch.float32), is_number("min", "max"), _has_a_range, _has_a_finite_width],
+)
 def _histc(b: LoopBuilder, *, input: Array, bins: Size, min: float, max: float) -> Array:
     flat = views.reshaped(input, [sizes.product(input.shape)])
     low, high = (expr.const(end, input.dtype) for end in (min, max))

@@ -338,6 +338,7 @@ def _linspace(b: LoopBuilder, *, start: Any, end: Any, steps: Size, **_: Any) ->
 
     def point(index: Index) -> Expr:
         up, down = index[0].to(torch.float32), (-index[0] + (steps - 1)).to(torch.float32)
-        return where(up <= down, first + step * up, last - step * down)
+        # As in eager, a middle point is counted from the end, unless it is the only one.
+        return where(up < apply("maximum", down, 1), first + step * up, last - step * down)
 
     return result(b, point)

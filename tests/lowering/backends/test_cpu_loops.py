@@ -39,3 +39,20 @@ def test_a_sum_is_shared_out_if_its_range_has_long_ones(most, kernels):
     x = torch.randn(1)
     lowered = lower(torch.sum, x, backend="cpu", dynamic_shapes=[{0: Dim("n", max=most)}])
     assert len(profile(lowered, x, repeat=1).kernels) == kernels
+
+
+def test_a_histogram_over_more_than_float32_holds_is_eagers():
+    def model(x):
+        return x.histc(4, -3e38, 3e38), x.histc(4, -1e38, 1e38)
+
+    x = torch.tensor([-2e38, -1e37, 0, 1, 1e37, 2e38])
+    assert all(map(torch.equal, lower(model, x, backend="cpu")(x), model(x)))
+
+
+def test_the_middle_of_a_linspace_is_counted_from_eagers_end():
+    def model(x):
+        return torch.linspace(-1000, 1000, x.shape[0])
+
+    lowered = lower(model, torch.ones(9), backend="cpu", dynamic_shapes=True, fallback=False)
+    for x in map(torch.ones, (1, 2, 27, 31)):
+        torch.testing.assert_close(lowered(x), model(x), rtol=0, atol=2**-14)  # a last bit of 1,000

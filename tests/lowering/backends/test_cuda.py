@@ -62,6 +62,16 @@ def test_random_networks(first):
         networks.check(seed, "cuda", DEVICE)
 
 
+def test_a_power_of_minus_zero_and_hyperbolic_functions_that_nearly_overflow():
+    def model(x, y):
+        return x**y, x**-3, (-0.0) ** y, x.half() ** y.half(), x.sinh(), x.cosh()
+
+    x = torch.tensor([-0.0, -0.0, 0.0, 80, 89, -89.4, 89.5, -math.inf, math.nan], device=DEVICE)
+    y = torch.tensor([-1.0, -2, -1, 1, 1, 1, 1, 3, 1], device=DEVICE)
+    fast = lower(model, [x, y], backend="cuda", fallback=False)
+    assert_close(fast(x, y), model(x, y), rtol=1e-5, atol=0, equal_nan=True)
+
+
 def launches(model, args, **options):
     """Where Triton's product is the faster, and so takes the loop after it along."""
     fast = lower(model.eval(), args, backend="cuda", fallback=False, verify=False, **options)
