@@ -173,5 +173,5 @@ def load(
     progress.info("reading %s", path)
     with threads_that_exist():
         recipe = archive.read(path, classes, backend, edit_passes)
-    with archive.blamed(path):
+    with archive.blamed(path, has_edited_passes=edit_passes is not None):
         return LoweredModule(rebuilt(recipe))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from acc.errors import ArchiveError, BuildError, UnsupportedOpError, UsageError
+from acc.errors import ArchiveError, BuildError, PassError, UnsupportedOpError, UsageError
 from acc.ir import codec
 from acc.ir.registry import OPS
 from acc.torch_private import storage_of
@@ -176,11 +176,13 @@ def _require_device(path: StrPath, device: torch.device | None) -> None:
 
 
 @contextlib.contextmanager
-def blamed(path: StrPath) -> Iterator[None]:
+def blamed(path: StrPath, *, has_edited_passes: bool = False) -> Iterator[None]:
     """A checksum does not make a file right: whatever its contents break is the file's fault."""
+    of_the_callers_code = (PassError,) if has_edited_passes else ()
+    excused = ArchiveError, BuildError, UnsupportedOpError, UsageError, *of_the_callers_code
     try:
         yield
-    except (ArchiveError, BuildError, UnsupportedOpError, UsageError):
+    except excused:
         raise
     except MissingClassError as missing:
         (name,) = missing.args

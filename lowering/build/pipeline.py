@@ -14,8 +14,9 @@ from typing import Any
 from torch import fx
 
 from acc import acc_ops, arguments
-from acc.errors import BuildError, UnsupportedOpError
+from acc.errors import AccError, BuildError, PassError, UnsupportedOpError
 from acc.ir import facts, metadata
+from acc.ir.source import Source
 from acc.traced import TracedModule
 from lowering.artifact.recipe import Settings
 from lowering.build import partition
@@ -108,7 +109,12 @@ def pipeline(backend: Backend, settings: Settings, dynamic_shapes: Any) -> PassM
         choose = functools.partial(_own_format, backend, settings)
         manager.insert(narrow_layers(choose, only=lambda layer: bool(widening.own_format(layer))))
     if settings.edit_passes is not None:
-        settings.edit_passes(manager)
+        try:
+            settings.edit_passes(manager)
+        except AccError:
+            raise
+        except Exception as error:
+            raise PassError(f"edit_passes failed: {error!r}", Source.of_caller()) from error
     manager.insert(prepare_outputs)
     return manager
 

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from acc.errors import ArchiveError, GuardError, UsageError
+from acc.errors import ArchiveError, GuardError, PassError, UsageError
 from lowering import Record, assert_agrees, load, lower
 from lowering.backends.cpu import toolchain
 from tests.support import zoo
@@ -160,3 +160,17 @@ def test_awkward_names_stay_text(backend, path, device_for, monkeypatch):
     loaded = load(path)
     loaded.refit(model.state_dict())
     assert_agrees(model, loaded, [x])
+
+
+@pytest.mark.parametrize(
+    ("edit", "said"),
+    [
+        (lambda passes: 1 / 0, "edit_passes failed: ZeroDivisionError"),
+        (lambda passes: passes.insert(lambda module: 1 / 0), "failed: ZeroDivisionError"),
+        (lambda passes: passes.remove("recognise"), "no pass named"),
+    ],
+)
+def test_a_fault_in_edit_passes_is_not_blamed_on_the_file(edit, said, tmp_path):
+    lower(torch.sin, torch.ones(2), backend="reference").save(tmp_path / "m.acc")
+    with pytest.raises(PassError, match=said):
+        load(tmp_path / "m.acc", edit_passes=edit)
