@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from acc.arguments import usage_error
+from acc.errors import UsageError
 from lowering.kit.backend import Program
 from lowering.runtime.notices import warn
 from lowering.runtime.reads import Findings, Reads
@@ -31,17 +32,23 @@ class Follower:
     def program_as_traced(self) -> Program:
         """For the model as it was, with the weights that it has now."""
         self._catch_up()
-        return self.variant.program_as_it_was() if self._is_frozen else self.variant.program()
+        program = self.variant.program_as_it_was() if self._is_frozen else self.variant.program()
+        if program is None:
+            raise self._weights_are_gone("called", "moved to other memory")
+        return program
 
     def require_weights(self, purpose: str) -> None:
         """Before the model's tensors are read, in place of what a program has made of them."""
         self._catch_up()
         if self._is_frozen and self.variant.is_stale:
-            raise usage_error(
-                f"the lowered module cannot be {purpose}: since it was lowered, {self._seen} has "
-                "changed, and the model's weights have been written over",
-                "undo that change, or lower the model again",
-            )
+            raise self._weights_are_gone(purpose, "written over")
+
+    def _weights_are_gone(self, purpose: str, how: str) -> UsageError:
+        return usage_error(
+            f"the lowered module cannot be {purpose}: since it was lowered, {self._seen} has "
+            f"changed, and the model's weights have been {how}",
+            "undo that change, or lower the model again",
+        )
 
     def _catch_up(self) -> None:
         if (findings := self.reads.now()) is not self._seen:

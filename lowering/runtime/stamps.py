@@ -28,6 +28,7 @@ from acc.torch_private.addresses import address_of
 from lowering.runtime.tripwire import gather
 
 _MAPS = Path("/proc/self/maps")
+_PAGES = Path("/proc/self/pagemap")
 
 
 @dataclass
@@ -175,7 +176,7 @@ def _mark(tensor: Tensor, files: _PrivateFiles) -> bool:
     _remarkings += is_known
     if marks.mark(tensor):
         return True
-    # Checkpoints are loaded by mapping their files. No one else sees such memory, so it can move.
+    # Checkpoints are loaded by mapping their files. No other process sees it, so it can move.
     if _is_on_host(tensor) and files.hold(address := _start_of_storage(tensor)):
         memory.mapping = marks.moved_to_own_memory(tensor.untyped_storage())
         if memory.mapping is not None:
@@ -186,11 +187,24 @@ def _mark(tensor: Tensor, files: _PrivateFiles) -> bool:
 
 
 def _drop_pages(address: int, length: int) -> None:
+    """Unless the file could not bring them back: a NumPy view may still read them."""
     start = address + -address % mmap.PAGESIZE
-    if (whole := (address + length - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+    whole = (address + length - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if whole > 0 and _are_as_in_the_file(start // mmap.PAGESIZE, whole // mmap.PAGESIZE):
         ctypes.CDLL(None).madvise(
             ctypes.c_void_p(start), ctypes.c_size_t(whole), mmap.MADV_DONTNEED
         )
+
+
+def _are_as_in_the_file(first_page: int, count: int) -> bool:
+    try:
+        with _PAGES.open("rb") as stream:
+            stream.seek(8 * first_page)
+            entries = np.frombuffer(stream.read(8 * count), np.uint64)
+    except OSError:
+        return False
+    states = entries >> np.uint64(61)  # from the top: in memory, swapped out, the file's own
+    return len(states) == count and bool(np.isin(states, (0b000, 0b101)).all())
 
 
 def _sampled(tensor: Tensor) -> list[int]:

@@ -102,9 +102,10 @@ class Variant:
                     loaded = self._load(self.recipe.objects, self._store)
         return loaded.program
 
-    def program_as_it_was(self) -> Program:
+    def program_as_it_was(self) -> Program | None:
+        """None if it may point to memory that is gone."""
         loaded = self._loaded
-        return self.program() if loaded is None or loaded.watch.has_moved() else loaded.program
+        return None if loaded is None or loaded.watch.has_moved() else loaded.program
 
     @property
     def is_stale(self) -> bool:

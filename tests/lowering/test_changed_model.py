@@ -7,6 +7,7 @@ import threading
 import warnings
 import weakref
 
+import numpy as np
 import peft
 import pytest
 import safetensors.torch
@@ -107,6 +108,16 @@ def test_a_write_to_a_few_rows_of_a_mapped_checkpoint_is_seen(tmp_path):
     assert path.read_bytes() == saved
 
 
+def test_an_edited_array_over_a_mapped_file_keeps_its_values(tmp_path):
+    model, x, path = nn.Linear(256, 64).eval(), torch.randn(2, 256), tmp_path / "w.npy"
+    np.save(path, np.zeros((64, 256), np.float32))
+    array = np.load(path, mmap_mode="c")
+    array[20:30] = 1
+    model.weight.data, before = torch.from_numpy(array), torch.tensor(array)
+    assert_close(lower(model, x)(x), model(x), rtol=1e-4, atol=1e-4)
+    assert np.array_equal(array, before) and torch.equal(model.weight, before)
+
+
 def test_a_merged_adapter_is_not_added_twice(tmp_path):
     config = transformers.BertConfig(hidden_size=24, num_hidden_layers=1, intermediate_size=32)
     lora = peft.LoraConfig(target_modules=["value"], init_lora_weights=False)
@@ -124,6 +135,9 @@ def test_a_merged_adapter_is_not_added_twice(tmp_path):
     ):
         with pytest.raises(UsageError, match=r"merged_adapters.*written over"):
             read_its_weights()
+    model.share_memory()
+    with pytest.raises(UsageError, match=r"merged_adapters.*moved"):
+        fast(x)
     model.unmerge_adapter()
     fast.save(tmp_path / "model.acc")
     model.load_state_dict(shifted(model))
