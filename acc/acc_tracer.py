@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,7 +15,6 @@ from acc.capture.record import extensions, spellings
 from acc.capture.unsampled import symbolic
 from acc.errors import AccError, TraceError
 from acc.ir import facts, structure
-from acc.ir.source import Source
 from acc.torch_private import SUBCLASS_UNDER_A_MODE
 from acc.traced import TracedModule
 
@@ -120,7 +118,7 @@ def record(
         raise TraceError(
             "the model calls the constructor of a tensor subclass, which torch does not allow "
             "while it is traced",
-            _last_users_line(error),
+            reach.last_users_line(error),
             "make that tensor outside forward",
         ) from error
     traced = TracedModule(captured.graph, captured.attributes, captured.convention)
@@ -128,9 +126,3 @@ def record(
         traced.delete_all_unused_submodules()
         traced.recompile()
     return traced, captured.written
-
-
-def _last_users_line(error: Exception) -> Source | None:
-    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-    theirs = (Source(c.co_filename, n, c.co_name) for c, n in reversed(frames) if reach.is_users(c))
-    return next(theirs, None)

@@ -58,6 +58,16 @@ def test_a_graph_is_traced_and_normalized_with_no_sample():
         acc_tracer.rewriter_base_trace(model, None, None)
 
 
+@pytest.mark.parametrize("use", [len, int, range, [1, 2].__getitem__])
+def test_what_a_proxy_cannot_do_is_a_trace_error(use):
+    class Model(nn.Module):
+        def forward(self, x):
+            return use(x)
+
+    with pytest.raises(TraceError, match=r"(?s)without a sample.*return use\(x\)"):
+        acc_tracer.rewriter_base_trace(Model())
+
+
 def test_shapes_let_more_be_normalized():
     model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 32, 32)
     traced = fx.symbolic_trace(model)

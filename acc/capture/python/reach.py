@@ -9,6 +9,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -18,7 +19,7 @@ from torch import nn
 import acc
 from acc.calls.slots import contents_of
 from acc.ir import inert, structure
-from acc.ir.source import OUR_PACKAGES
+from acc.ir.source import OUR_PACKAGES, Source
 
 _IS = dis.opmap["IS_OP"]
 _MAX_WRAPPERS = 20
@@ -38,6 +39,12 @@ _INSTALLED = tuple(
 def is_users(code: CodeType) -> bool:
     """False for installed libraries, whose globals are their own business."""
     return not code.co_filename.startswith((*_INSTALLED, "<frozen", "<eval_with_key"))
+
+
+def last_users_line(error: Exception) -> Source | None:
+    frames = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    theirs = (Source(c.co_filename, n, c.co_name) for c, n in reversed(frames) if is_users(c))
+    return next(theirs, None)
 
 
 def is_users_module(value: Any) -> bool:

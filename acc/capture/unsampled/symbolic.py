@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from acc.capture import patches
 from acc.capture.python import reach, rewriter
-from acc.errors import TraceError
+from acc.errors import AccError, TraceError
 from acc.ir.source import Source
 from acc.torch_private import NORM_LAYERS, assertion
 
@@ -43,10 +43,12 @@ def trace(
     try:
         with patches.LOCK, rewriter.rewritten(functions, tracer):
             graph = tracer.trace(model, dict(concrete) if concrete else None)
-    except fx.proxy.TraceError as error:
+    except AccError:
+        raise
+    except Exception as error:  # `len`, `range` and the like each refuse a proxy in their own way
         raise TraceError(
             f"the model cannot be traced without a sample: {error}",
-            Source.of_caller(),
+            reach.last_users_line(error) or Source.of_caller(),
             "use acc_tracer.trace(model, sample, use_acc_normalization=False)",
         ) from error
     return fx.GraphModule(tracer.root, graph)
