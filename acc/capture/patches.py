@@ -9,7 +9,8 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from types import FunctionType, MethodType
+from contextvars import ContextVar
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from acc.capture.record import extensions, tracked
 from acc.capture.record.interface import Recorder, current
 from acc.capture.record.opaque import Call, record_opaque
 from acc.capture.shadows import SHADOWS
+from acc.ir import inert
 from acc.ir.registry import MODULE_MAPPERS, active
 from acc.ir.source import user_frame
 
@@ -179,7 +181,20 @@ def _is_compiling(recorder: Recorder, original: Any, args: Any, kwargs: Any) -> 
     """Libraries then skip their data-dependent shortcuts. The user's code runs as in eager."""
     caller = sys._getframe(2)
     in_transformers = caller.f_globals.get("__name__", "").startswith("transformers.")
-    return in_transformers or not is_users(caller.f_code)
+    return (in_transformers or not is_users(caller.f_code)) and not _keeps_thread_state(caller)
+
+
+def _keeps_thread_state(frame: FrameType) -> bool:
+    """Whether it is a method of an object that holds a `ContextVar`, or a helper that one calls.
+
+    Dynamo cannot trace those, so for a compiler such an object puts a global in its place, which
+    the eager calls of other threads would then share.
+    """
+    while not frame.f_code.co_argcount and frame.f_back:
+        frame = frame.f_back
+    names = frame.f_code.co_varnames[: frame.f_code.co_argcount]
+    state = inert.instance_dict(frame.f_locals.get(names[0])) if names else None
+    return any(type(value) is ContextVar for value in inert.entries(state or {}).values())
 
 
 def _compile_nothing(original: Any, args: Any, kwargs: Any) -> Any:
