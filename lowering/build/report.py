@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -66,7 +67,7 @@ class Report:
             names.append(layer.source.module or layer.name)
         for (format, reason), names in layers.items():
             since = f", since {reason}" if reason else ""
-            yield f"{len(names)} layer(s) in {format}{since}: {', '.join(names)}"
+            yield f"{len(names)} layer(s) in {format}{since}: {', '.join(_abridged(names))}"
 
     def __str__(self) -> str:
         lines = [self.summary]
@@ -82,6 +83,21 @@ class Report:
         return "\n".join([*lines, *self.notes])
 
     __repr__ = __str__
+
+
+def _abridged(names: list[str]) -> Iterator[str]:
+    """One name for a layer of many numbered blocks, as in `blocks.{0-3,5}.query`."""
+    blocks: dict[tuple[str, ...], list[int]] = {}
+    for name in names:
+        if found := re.fullmatch(r"(.*?\.)(0|[1-9][0-9]*)(\..*)", name):
+            blocks.setdefault((found[1], found[3]), []).append(int(found[2]))
+        else:
+            blocks[name,] = []
+    for parts, numbers in blocks.items():
+        firsts = sorted({n for n in numbers if n - 1 not in numbers})
+        lasts = sorted({n for n in numbers if n + 1 not in numbers})
+        runs = ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True))
+        yield (runs if runs.isdigit() else f"{{{runs}}}").join(parts)
 
 
 def _by_line(heading: str, ops: tuple[ReportedOp, ...]) -> Iterator[str]:

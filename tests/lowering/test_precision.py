@@ -57,6 +57,14 @@ def test_the_report_gives_each_layers_format_and_why_one_is_wide():
     assert error(lowered(x), model(x)) < ERRORS["int8"]
 
 
+def test_the_report_names_a_layer_of_many_blocks_once():
+    blocks = (nn.Sequential(nn.Linear(16, 16, bias=False), nn.GELU()) for _ in range(4))
+    model = nn.Sequential(nn.Sequential(*blocks)).eval()
+    model[0][2][0] = nn.Identity()
+    report = lower(model, torch.randn(2, 16), precision="bf16", verify=False).report
+    assert "3 layer(s) in bf16: 0.{0-1,3}.0" in str(report)
+
+
 @pytest.mark.parametrize(("make", "shape"), [(mlp, (48,)), (cnn, (3, 15, 13))])
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_a_result_is_free_of_its_batch_and_what_is_not_finite_stays_so(make, shape, poison):
