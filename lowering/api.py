@@ -56,7 +56,7 @@ def optimize(
     optimization = Optimization(Settings(backend, precision))
     stand_in.check_model(model)
     making.check_backend(model, optimization.settings)
-    with plain():
+    with plain(), threads_that_exist():
         if request := tune.Request.checked(model, precision, calibration, max_error):
             with at_work("calibrating the model"):
                 tune.tune_optimization(model, optimization, request)
@@ -80,6 +80,7 @@ def stats(model: Callable[..., Any]) -> Stats:
 
 
 @making.without_collections()
+@threads_that_exist()
 def lower(
     model: Callable[..., Any],
     sample_inputs: Any,

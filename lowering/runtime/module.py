@@ -131,6 +131,7 @@ class LoweredModule(Convertible):
         with threads_that_exist(), autocast.switched(autocast.settings(), on=False):
             archive.write(path, recipe, code.changing, code.built.optimized if is_narrow else None)
 
+    @threads_that_exist()
     def export(
         self, path: str | os.PathLike[str], *, name: str | None = None, target: str | None = None
     ) -> None:
@@ -153,6 +154,7 @@ class LoweredModule(Convertible):
             raise usage_error("only a C library has a name and a target", hint)
         export(built.optimized, backend, path)
 
+    @threads_that_exist()
     def refit(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         """Use these weights from now on. Nothing is compiled, and the model keeps its own.
 

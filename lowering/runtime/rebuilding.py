@@ -10,11 +10,13 @@ from lowering.artifact.recipe import Recipe
 from lowering.build.partition import Place
 from lowering.build.pipeline import Built, build, choose_backend, progress
 from lowering.kit.backend import NoCompilerError
+from lowering.kit.forking import threads_that_exist
 from lowering.runtime.notices import warn
 from lowering.runtime.store import WeightStore
 from lowering.runtime.variant import Code, Variant
 
 
+@threads_that_exist()
 def rebuilt(recipe: Recipe) -> Variant:
     patterns = recipe.convention.tensor_patterns()
     devices = {pattern.device.type for pattern in patterns if pattern.device}

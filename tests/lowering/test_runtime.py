@@ -4,6 +4,7 @@ import gc
 import linecache
 import math
 import multiprocessing
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from torch import nn
 from torch.export import Dim
 
 from acc.errors import GuardError, RunError, UsageError, VerificationError
-from lowering import assert_agrees, lower
+from lowering import assert_agrees, lower, optimize
 from tests.support.models import image, planted, small_cnn
 
 BATCH = {"input": {0: Dim("batch", max=8)}}
@@ -151,6 +152,25 @@ def test_it_runs_in_a_forked_child(model, fast):
         assert all(math.dist(a, b) < 1e-4 for a, b in rows)
 
     fast(x)
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@torch.no_grad()
+def test_a_forked_child_builds_without_its_parents_threads():
+    layer, x = nn.Linear(256, 256).eval(), torch.randn(200, 256)  # torch shares these out
+    expected, fast = layer(x)[0].tolist(), lower(layer, [x])
+
+    def child():
+        fast.refit(layer.state_dict())
+        twin = pickle.loads(pickle.dumps(fast))
+        for each in (twin, lower(layer, [x]), optimize(layer)):
+            assert math.dist(each(x)[0].tolist(), expected) < 1e-4
+
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join(60)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from acc.errors import TraceError
-from lowering.kit.forking import Lock
+from lowering.kit.forking import Lock, threads_that_exist
 from lowering.runtime import making
 from lowering.runtime.adaptive.budget import Account, Budget
 from lowering.runtime.adaptive.forms import Baggage, Call, FreeNumbers, History
@@ -132,8 +132,9 @@ class Site(abc.ABC):
         with _BUILDING.held(wait=False) as is_free:
             if is_free and misses.keys() >= {*self.learned}:
                 plan = Plan(form, account.history, account.history.free_numbers(described))
-                with making.without_collections(), at_work(f"building {self.name}"):
-                    built = self.build(subject, call, plan)
+                with making.without_collections(), threads_that_exist():
+                    with at_work(f"building {self.name}"):
+                        built = self.build(subject, call, plan)
                 making.return_free_memory()
                 if isinstance(built, Learned):
                     self._budget.charge(account, nearest, self.tally.calls)
