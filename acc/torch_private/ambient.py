@@ -16,6 +16,17 @@ _STAND_INS = {
 }
 _jit_state = torch._C._get_tracing_state
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_swap_frame_hook = torch._C._dynamo.eval_frame.set_eval_frame
+
+without_dynamo = torch._disable_dynamo  # a decorator, which imports Dynamo on the first call
+
+
+def is_under_dynamo() -> bool:
+    """Whether Dynamo traces this frame, or has passed over it and would trace those it calls."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    _swap_frame_hook(hook := _swap_frame_hook(None))
+    return hook is not None
 
 
 def is_intercepted() -> bool:

@@ -65,6 +65,8 @@ class LoweredModule(Convertible):
         return replace(self._variant.code.built.report, error=self._variant.recipe.error)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if ambient.is_under_dynamo():  # it would compile the code that reads memory by address
+            return self._forward_without_dynamo(*args, **kwargs)
         variant = self._variant
         if active.recording is not None:  # a model that contains this one is being traced
             return self._run_in_pytorch(args, kwargs)
@@ -82,6 +84,8 @@ class LoweredModule(Convertible):
         if ambient.is_transformed() or rounding.is_off():  # ops mean something else meanwhile
             return self._run_in_pytorch(args, kwargs)
         return variant.run(self._program(), inputs, found)
+
+    _forward_without_dynamo = ambient.without_dynamo(forward)
 
     def _run_in_pytorch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with real_ops(), activated(None):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from acc.errors import UnsupportedOpError
+from lowering import lower, optimize, stats
 
 
 @pytest.fixture
@@ -102,3 +103,22 @@ def test_options_are_those_of_lower(builds):
         strict(torch.ones(2))
     with pytest.raises(Exception, match="options has 'bakend'"):
         torch.compile(lambda x: x + 1, backend="acc", options={"bakend": "cpu"})(torch.ones(2))
+
+
+def test_dynamo_never_enters_the_runtime(builds):
+    layer, x, graphs = nn.Linear(4, 4).eval(), torch.randn(2, 4), []
+
+    def noting(graph, inputs):
+        graphs.append([node.target for node in graph.graph.nodes if node.op.startswith("call")])
+        return graph
+
+    fast = lower(layer, [x])
+    assert_close(torch.compile(lambda x: fast(x).relu(), backend=noting)(x), layer(x).relu())
+    assert_close(torch.compile(fast, backend=noting)(x), layer(x))
+    assert graphs == [["relu"]]
+
+    # Past its limit of recompilations, Dynamo runs a frame as it is.
+    expected, model = layer(x), optimize(layer)
+    with torch._dynamo.config.patch(recompile_limit=0):
+        assert_close(torch.compile(model, backend=noting)(x), expected)
+    assert stats(model).builds == 0

@@ -85,7 +85,8 @@ class StandIn(_Method):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         forward, site = self.__wrapped__, self.site
-        if torch.compiler.is_compiling() or site is None or thread.is_plain or active.recording:
+        is_compiling = torch.compiler.is_compiling() or ambient.is_under_dynamo()
+        if is_compiling or site is None or thread.is_plain or active.recording:
             return forward(*args, **kwargs)
         if self._module is not None and self._module.training:
             return site.run_whole(forward, Call(args, kwargs), IN_TRAINING)
