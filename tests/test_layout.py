@@ -88,7 +88,7 @@ def test_a_foreign_write_would_be_found(code):
     assert len(list(foreign_writes(ast.parse(code)))) == 1
 
 
-PYTHONS_OWN = {"_bootstrap", "_getframe", "_replace", "_asdict", "_fields"}
+PYTHONS_OWN = {"_bootstrap", "_getframe", "_current_frames", "_replace", "_asdict", "_fields"}
 MODULE_INTERNALS = {name for name in dir(nn.Module()) if re.match("_[a-z]", name)}
 OTHER_INTERNALS = {"_stacklevel", "_is_buffer", "_is_param", "_version", "_base", "_erased"}
 

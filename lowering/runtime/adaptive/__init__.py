@@ -7,5 +7,6 @@ module_site      the site of a module: tracing it, and following its changes
 learned          one variant, tried so that a miss leaves no trace
 forms            what calls have in common, and which of their sizes and numbers change
 outside_effects  stopping a trace before the model does what a graph cannot repeat
+turns            keeping eager calls apart from the runs that a build undoes
 tally            the counts that a site keeps, which `statistics` shows
 """

@@ -31,6 +31,7 @@ from lowering.runtime.adaptive.learned import (
     require_reusable,
 )
 from lowering.runtime.adaptive.site import Failure, Plan, Site
+from lowering.runtime.adaptive.turns import Turns
 from lowering.runtime.following import Follower
 from lowering.runtime.module import LoweredModule
 from lowering.runtime.notices import warn
@@ -73,6 +74,7 @@ class Optimization:
     measured: ByWeight | None = None  # under max_error: the weights that calibration reached
     errors: dict[str, MeasuredError] = field(default_factory=dict)  # on calibration, by path
     store: WeightStore = field(default_factory=WeightStore)
+    turns: Turns = field(default_factory=Turns)
     _bindings: list[weakref.ref[_ModelBinding]] = field(default_factory=list)
     _said: set[str] = field(default_factory=set)
 
@@ -126,12 +128,13 @@ class ModuleSite(Site):
         self.optimization, self._before_parts = optimization, before_parts
 
     def eager(self, subject: Any, call: Call) -> Any:
-        with plain():
+        with self.optimization.turns.shared(), plain():
             return subject(*call.args, **call.kwargs)
 
     def eager_in_parts(self, subject: Any, call: Call) -> Any:
-        self._before_parts()
-        return subject(*call.args, **call.kwargs)
+        with self.optimization.turns.shared():
+            self._before_parts()
+            return subject(*call.args, **call.kwargs)
 
     def note_eager(self, miss: Miss) -> None:
         super().note_eager(miss)
@@ -168,14 +171,16 @@ class ModuleSite(Site):
         module = module_behind(subject)
         if module is not None and any(isinstance(m, LoweredModule) for m in module.modules()):
             return Failure(Miss(Cause.CALL, "it holds a lowered module"), is_the_models=True)
-        function, reads = plan.numbers.function(subject), Reads(subject)
+        function = plan.numbers.function(subject)
 
         @contextlib.contextmanager
         def observer() -> Iterator[None]:
             with reads.observer(), outside_effects.forbidden():
                 yield
 
-        with plain():
+        with plain(), contextlib.ExitStack() as turn:
+            turn.enter_context(self.optimization.turns.alone())
+            reads = Reads(subject)
             try:
                 sample = list(plan.numbers.arguments(call)), call.kwargs
                 options = Options(observer=observer, unobserved=outside_effects.overlooked)
@@ -186,6 +191,7 @@ class ModuleSite(Site):
                 return Failure(miss, isinstance(error, TraceError), reads.differ)
             try:
                 making.settle(reads, traced.graph, written=True)
+                turn.close()
                 return self._learn(function, sample, traced, reads, plan)
             except Exception as error:
                 miss, is_the_models = Miss.of(Cause.CALL, error), isinstance(error, TraceError)
@@ -208,7 +214,8 @@ class ModuleSite(Site):
         variant = making.variant_of(graph, backend, settings, sizes, optimization.store)
         binding = optimization.bind(Follower(variant, reads))
         learned = Learned(variant, binding, plan.form, plan.numbers)
-        making.verify_variant(function, variant, sample, traced.written)
+        with optimization.turns.alone():
+            making.verify_variant(function, variant, sample, traced.written)
         optimization.drop_stale_weights()
         return learned
 

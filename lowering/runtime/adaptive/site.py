@@ -18,7 +18,7 @@ from lowering.runtime.notices import at_work
 
 MAX_VARIANTS = 16  # the one that was used longest ago makes way
 
-_BUILDING = Lock()  # one build at a time in a process. No call waits for it
+_BUILDING = Lock()  # one build at a time in a process. No call waits to build
 _BUSY = Miss(Cause.EAGER, "another thread was building")
 
 
@@ -132,9 +132,9 @@ class Site(abc.ABC):
         with _BUILDING.held(wait=False) as is_free:
             if is_free and misses.keys() >= {*self.learned}:
                 plan = Plan(form, account.history, account.history.free_numbers(described))
-                with making.without_collections(), threads_that_exist():
-                    with at_work(f"building {self.name}"):
-                        built = self.build(subject, call, plan)
+                work = at_work(f"building {self.name}")
+                with making.without_collections(), threads_that_exist(), work:
+                    built = self.build(subject, call, plan)
                 making.return_free_memory()
                 if isinstance(built, Learned):
                     self._budget.charge(account, nearest, self.tally.calls)

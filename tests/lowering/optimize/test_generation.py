@@ -4,7 +4,6 @@ import copy
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
-import peft
 import pytest
 import torch
 from torch.testing import assert_close

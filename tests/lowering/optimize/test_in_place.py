@@ -204,6 +204,39 @@ def test_threads_are_served_while_a_variant_is_built():
     assert (stats(model).native_calls, stats(model).eager_calls) == (3, 1)
 
 
+def test_a_build_undoes_nothing_under_another_threads_call():
+    class Lazy(nn.Linear):
+        table = None
+
+        def forward(self, x, seconds):
+            if self.table is None:
+                self.table = torch.ones(4)
+            if outside.locked():
+                outside.release()
+            held.acquire(timeout=seconds)  # a trace stops at `time.sleep`
+            return super().forward(x) + self.table
+
+    outside, held = threading.Lock(), threading.Lock()
+    outside.acquire(), held.acquire()
+    model, x = optimize(Lazy(4, 4).eval()), torch.randn(2, 4)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(torch.no_grad()(model), x, 0.02)
+        assert outside.acquire(timeout=60)
+        assert_close(model(x, 0.3), first.result())
+    assert stats(model).builds == 1
+
+
+def test_a_forward_that_waits_for_a_thread_of_its_own_is_not_stuck(monkeypatch):
+    class Delegating(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(torch.no_grad()(self[0]), x).result()
+
+    monkeypatch.setattr("lowering.runtime.adaptive.turns.PATIENCE", 0.05)
+    model, x = optimize(Delegating(nn.Linear(4, 4)).eval()), torch.randn(2, 4)
+    assert_close(model(x), x @ model[0].weight.T + model[0].bias)
+
+
 def test_many_threads_learn_together():
     eager, model = pair()
     calls = [ids(1 + n % 4, 1 + n % 7) for n in range(28)]
