@@ -8,7 +8,6 @@
 #include "gemm.h"
 #include "loops.h"
 #include "storage.h"
-#include "streams.h"
 
 #define CHUNK 64  // keys. Four chunks of keys and of values wait in the level 2 cache
 #define ROWS 3    // that share each load, in a tile of ROWS x BAND vectors
@@ -83,9 +82,10 @@ INLINE stream from(stream s, int64_t position) {
 }
 
 // A thread takes an item from each half of its share in turn, and fetches the next two a little at
-// a time. Their keys and values are the four long streams that memory is quickest with.
+// a time. Their keys and values are four long streams, which keep memory busy.
+#define PARTS 4
 typedef struct {
-  stream parts[STREAMS];
+  stream parts[PARTS];
   float due, rate;  // positions of each: by now, and in a turn
   int64_t done;
 } fetcher;
@@ -94,7 +94,7 @@ static void fetch(fetcher *f) {
   const int64_t length = acc_max(f->parts[0].length, f->parts[2].length);
   for (f->due += f->rate; f->done < f->due; f->done++) {
     for (int64_t byte = 0; byte < length; byte += 64) {
-      UNROLL for (int i = 0; i < STREAMS; i++) {
+      UNROLL for (int i = 0; i < PARTS; i++) {
         const uintptr_t first = (uintptr_t)f->parts[i].first;
         __builtin_prefetch((const void *)(first + f->done * f->parts[i].step + byte), 0, 2);
       }

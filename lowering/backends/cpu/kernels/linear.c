@@ -47,7 +47,10 @@ INLINE void take_turns(const acc_layer_job *l, const float *weights, int64_t apa
       UNROLL for (int i = 0; i < MAX_PANEL; i += LANES) {
         if (i == panel) break;
         vec y = vec_load(sum[stream][row] + i);
-        UNROLL for (int j = 0; j < count; j++) y = vec_fma(x[j], vec_load(from + j * panel + i), y);
+        UNROLL for (int j = 0; j < count; j++) {
+          acc_read_on(from + j * panel + i);
+          y = vec_fma(x[j], vec_load(from + j * panel + i), y);
+        }
         vec_store(sum[stream][row] + i, y);
       }
     }
@@ -57,6 +60,7 @@ INLINE void take_turns(const acc_layer_job *l, const float *weights, int64_t apa
 static void stream_panels(const acc_layer_job job, acc_range panels) {
   const acc_layer_job *l = &job;  // which the stores cannot change
   const int64_t apart = acc_ceildiv(acc_length(panels), STREAMS), floats = l->panel * l->channels;
+  acc_open_stream((const float *)l->weights.data + panels.begin * floats);
   for (int64_t first = panels.begin; first < panels.begin + apart; first++) {
     const float *weights = (const float *)l->weights.data + first * floats;
     const int streams = acc_ceildiv(panels.end - first, apart);

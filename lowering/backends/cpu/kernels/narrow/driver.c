@@ -205,9 +205,11 @@ static void stream_strips(const plan *p, const narrowed *n, acc_range strips) {
     }
     for (int64_t chunk = 0; chunk < p->chunks; chunk++) {
       const word *weights = strip_at(p, first) + (f->is_scaled + chunk * f->lines) * STRIP;
-      acc_operands operands = {n->rows + chunk * rows.end * f->bytes, .chunks = 1, .next = n->rows};
+      acc_operands operands = {n->rows + chunk * rows.end * f->bytes, .chunks = 1,
+                               .step = STREAM_LEAD ? f->lines * STRIP * sizeof(word) : 0};
       for (int i = 0; i < streams; i++) {
         operands.weights = weights + i * apart * p->strip_words;
+        operands.next = (const char *)operands.weights + STREAM_LEAD;
         if (is_expanded) f->expand(operands.weights, 1, n->room), operands.weights = n->room;
         tile(&operands, sums[i]);
       }
@@ -258,6 +260,7 @@ static void run(const acc_format *f, const acc_team *team, const acc_narrow_job 
     if (block >= blocks || first >= own.end || acc_length(tiles) == 0) continue;
     if (!p.is_shared && block != held) {
       held = block, n.first = first_row_of(&p, tiles.begin);
+      acc_open_stream(strip_at(&p, first));  // it fills while the rows are narrowed
       narrow_tiles(&p, &n, tiles);
     }
     multiply_panel(&p, &n, tiles, (acc_range){first, acc_min(first + p.panel, own.end)});
