@@ -51,7 +51,7 @@ typedef struct {
   int64_t step;      // and how many bytes of them for each chunk
 } acc_operands;
 
-// Add to sums of [row][STRIP], which are floats or integers.
+// Add to sums of [row][STRIP], which are floats or integers, and start a cache line.
 typedef void acc_tile(const acc_operands *operands, word *sums);
 // By their rows, less one.
 extern acc_tile *const acc_fp32_tiles[], *const acc_fp16_tiles[], *const acc_bf16_tiles[],

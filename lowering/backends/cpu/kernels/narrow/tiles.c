@@ -87,7 +87,9 @@ INLINE vec_bits codes_at(const word *chunk, int line, int vector, const int kind
   return (vec_bits)((vec_half_bits)nibbles_at(chunk, line) * (group & 0xff) + (base | base << 8));
 }
 
-INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, word *sums,
+typedef vec_bits totals[VECTORS] __attribute__((may_alias));  // of a row
+
+INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, totals *total,
                     const int kind, const int rows) {
   vec_bits sum[TILE_ROWS][VECTORS];
   UNROLL for (int r = 0; r < rows; r++) {
@@ -104,10 +106,7 @@ INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, word
   }
   UNROLL for (int r = 0; r < rows; r++) {
     const vec_bits multiplier = words_splat(chunks[r].multiplier);
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      word *total = sums + r * STRIP + v * LANES;
-      words_store(total, words_load(total) + run_total(sum[r][v], multiplier));
-    }
+    UNROLL for (int v = 0; v < VECTORS; v++) total[r][v] += run_total(sum[r][v], multiplier);
   }
 }
 
@@ -115,7 +114,8 @@ INLINE void add_run(const int8_chunk *chunks, const word *weights, int run, word
 // Where each half of a lane keeps a sum, it belongs to one group. So the nibbles are multiplied as
 // they are, and the step and the base are applied to their sum, which is within 15 * 32^0.5 times
 // the norm of two runs.
-INLINE void add_nibbles(const int8_chunk *chunks, const word *weights, word *sums, const int rows) {
+INLINE void add_nibbles(const int8_chunk *chunks, const word *weights, totals *total,
+                        const int rows) {
   vec_bits sum[INT4_TILE_ROWS][VECTORS] = {0};
   UNROLL for (int line = 0; line < CHUNK_LINES; line++) {
     vec_bits nibbles[VECTORS];
@@ -131,32 +131,57 @@ INLINE void add_nibbles(const int8_chunk *chunks, const word *weights, word *sum
     UNROLL for (int r = 0; r < rows; r++) {
       const vec_bits exact =
           dot_halves(sum[r][v], step) + dot_halves(words_splat(chunks[r].totals), base);
-      word *total = sums + r * STRIP + v * LANES;
-      words_store(total, words_load(total) + exact * (words_splat(chunks[r].multiplier) >> 16));
+      total[r][v] += exact * (words_splat(chunks[r].multiplier) >> 16);
     }
   }
 }
 #endif
 
-INLINE void add_chunk(const int8_chunk *chunks, const word *weights, word *sums, const int kind,
+INLINE void add_chunk(const int8_chunk *chunks, const word *weights, totals *total, const int kind,
                       const int rows) {
 #if RUN_LINES < CHUNK_LINES
-  if (kind == INT4) return add_nibbles(chunks, weights, sums, rows);
+  if (kind == INT4) return add_nibbles(chunks, weights, total, rows);
 #endif
   UNROLL for (int run = 0; run < CHUNK_LINES / RUN_LINES; run++) {
-    add_run(chunks, weights, run, sums, kind, rows);
+    add_run(chunks, weights, run, total, kind, rows);
     FINISH_FIRST;
   }
 }
 
-INLINE void add_integers(const acc_operands *p, word *sums, const int kind, const int rows) {
-  const int8_chunk *chunks = p->rows;
+// For `rows` of the tile's `height`, from `first` on.
+INLINE void add_chunks(const acc_operands *p, totals *total, const int kind, const int first,
+                       const int rows, const int height) {
+  const int8_chunk *chunks = (const int8_chunk *)p->rows + first;
   const word *weights = p->weights;
-  const char *next = p->next;
-  for (int64_t left = p->chunks, step = p->step; left; left--, chunks += rows) {
+  const int64_t step = rows == height ? p->step : acc_ceildiv(p->step, 2);
+  const char *next = p->next + (first ? p->chunks * step : 0);
+  for (int64_t left = p->chunks; left; left--, chunks += height) {
     next = prefetched(next, step);
-    add_chunk(chunks, weights, sums, kind, rows);
+    add_chunk(chunks, weights, total, kind, rows);
     weights += (kind == INT8 ? CHUNK_LINES : INT4_LINES) * STRIP;
+  }
+}
+
+// Half of a tile leaves registers for its totals. With AVX-512 VNNI on Zen 4, that is 5% faster
+// than a whole one that adds to them in memory.
+INLINE void add_half(const acc_operands *p, totals *sums, const int first, const int rows,
+                     const int height) {
+  totals held[TILE_ROWS / 2];
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) held[r][v] = sums[first + r][v];
+  }
+  add_chunks(p, held, INT8, first, rows, height);
+  UNROLL for (int r = 0; r < rows; r++) {
+    UNROLL for (int v = 0; v < VECTORS; v++) sums[first + r][v] = held[r][v];
+  }
+}
+
+INLINE void add_integers(const acc_operands *p, word *sums, const int kind, const int rows) {
+  if (kind == INT8 && LANES == 16 && RUN_LINES == CHUNK_LINES && rows > TILE_ROWS / 2) {
+    add_half(p, (totals *)sums, 0, rows / 2, rows);
+    add_half(p, (totals *)sums, rows / 2, rows - rows / 2, rows);
+  } else {
+    add_chunks(p, (totals *)sums, kind, 0, rows, rows);
   }
 }
 
