@@ -103,7 +103,8 @@ class Weights:
 
     def _compute(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":
-            return real(self._attribute(node)).detach()
+            tensor = real(self._attribute(node))
+            return tensor if tensor.is_quantized else tensor.detach()  # which would keep its scale
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         return metadata.call_target(node, args, kwargs, self._module)

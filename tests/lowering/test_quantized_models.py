@@ -126,3 +126,21 @@ def test_a_wrong_integer_kernel_is_caught(monkeypatch):
     monkeypatch.setattr(whole, "whole_sums", unsigned)
     with pytest.raises(VerificationError):
         lower(calibrated(), torch.randn(2, 3, 12, 12), backend="cpu")
+
+
+def test_a_quantized_buffer_that_takes_another_scale():
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("gate", self.quantized(torch.rand(4, 8), 0.1))
+
+        def quantized(self, x, scale):
+            return torch.quantize_per_tensor(x, scale, 3, torch.quint8)
+
+        def forward(self, x):
+            return torch.ops.quantized.mul(self.quantized(x, 0.05), self.gate, 0.02, 5).dequantize()
+
+    model, x = Gate().eval(), torch.rand(4, 8)
+    lowered = lower(model, [x], backend="cpu")
+    model.gate.copy_(model.quantized(torch.rand(4, 8), 0.01))
+    torch.testing.assert_close(lowered(x), model(x))
