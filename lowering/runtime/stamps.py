@@ -125,9 +125,12 @@ def stamp(tensor: Tensor) -> Hashable:
     if not _is_strided(tensor):
         return next(_serials)
     version = None if tensor.is_inference() or _is_marked(tensor) else version_of(tensor)
-    words = [ctypes.string_at(at, 4) for at in _sampled(tensor)]
     geometry = tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.is_neg()
-    return _serial(tensor), version, *geometry, *words
+    return _serial(tensor), version, *geometry, *sampled_words(tensor)
+
+
+def sampled_words(tensor: Tensor) -> list[bytes]:
+    return [ctypes.string_at(at, 4) for at in _sampled(tensor)]
 
 
 def _is_strided(tensor: Tensor) -> bool:

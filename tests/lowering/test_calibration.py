@@ -224,6 +224,7 @@ def test_calibrating_leaves_the_model_and_the_calls_as_they_were():
         ({"calibration": []}, "no inputs to calibrate on"),
         ({"calibration": "data.npz"}, "no inputs to calibrate on"),
         ({"calibration": itertools.repeat(torch.ones(16, 64))}, "may have no end"),
+        ({"calibration": map(torch.empty(16, 64).copy_, calls(2))}, "overwrote a call"),
         ({"calibration": ["Some text."]}, "only text"),
         ({"calibration": lambda: None}, "never called the model"),
         ({"calibration": [3]}, "a call is a int"),
