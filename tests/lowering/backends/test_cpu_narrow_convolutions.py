@@ -185,7 +185,7 @@ def test_the_errors_of_a_kernels_weights_cancel_on_a_smooth_image():
 
 
 @torch.no_grad()
-def test_a_speech_models_front_is_narrow_at_any_length():
+def test_convolutions_along_time_are_narrow_at_any_length():
     if toolchain.toolchain().vectors.speedups["uint8"] < 1:
         pytest.skip("needs an instruction for int8")
     model = nn.Sequential(nn.Conv1d(80, 64, 3, padding=1), nn.GELU(), nn.Conv1d(64, 64, 3, 2, 1))
@@ -195,3 +195,22 @@ def test_a_speech_models_front_is_narrow_at_any_length():
     assert [layer.format for layer in lowered.report.layers] == ["int8"] * 2
     for x in (torch.randn(1, 80, 1), torch.randn(3, 80, 333)):
         assert error(lowered(x), model(x)) < 0.03
+
+
+@torch.no_grad()
+def test_a_small_front_end_keeps_more_bits_than_the_layers_behind_it():
+    class Speech(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.front = nn.Conv1d(48, 64, 3)
+            self.rest = nn.Sequential(nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 64))
+
+        def forward(self, x):
+            return self.rest(self.front(x).mT)
+
+    model, x = Speech().eval(), torch.randn(1, 48, 50)
+    lowered = lower(model, x, precision="int8", fallback=False)
+    front, *rest = (layer.format for layer in lowered.report.layers)
+    assert front in ("bf16", "fp32")
+    assert rest == ["int8"] * 2
+    assert error(lowered(x), model(x)) < 0.03

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from acc import acc_ops as ops
 from acc.ir import encodings, filters
 from acc.ir.winograd import MOST_WHOLE_CHANNELS, Int16Filters
 from lowering.backends.cpu import toolchain
-from lowering.backends.cpu.converters import costs, layers
+from lowering.backends.cpu.converters import costs, layers, strips
 from lowering.backends.cpu.converters.cpu_builder import CpuBuilder, backend
 from lowering.loops import views
 from lowering.loops.arrays import Array
@@ -31,6 +32,7 @@ _HEADER_ROWS = {"bf16": 0, "int16": 1, "int8": 2}
 _MOST_DEPTH = 2**16  # of a sum of integers: so many times 255 * 128 fits 32 bits
 _WHOLE_WORD = 4  # the speedup of an instruction that adds four products of bytes in 32 bits
 _WORTHWHILE = 1.1  # the least estimated gain, since an estimate may be off by that
+_FRONT_END = 1 / 8  # of the linear layers' multiply-adds, at most
 _LINE = 16  # words
 # As costs.Arithmetic has them, measured on Zen 3. A bare tile only scales its sums.
 _ROUNDING, _SCALING, _BARE_SCALING = 8, 7, 2
@@ -38,8 +40,11 @@ _ROUNDING, _SCALING, _BARE_SCALING = 8, 7, 2
 
 def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     """The batch size has no say, or an image's result would depend on what it was sent with."""
-    name = "bf16" if precision == "bf16" else "int8"
     speedups = toolchain.toolchain().vectors.speedups
+    name = "bf16" if precision == "bf16" else "int8"
+    if name == "int8" and _is_a_front_end(layer.graph):
+        name = "bf16"
+        require(speedups[name] > 1, "the graph's convolutions are too little of its arithmetic")
     speedup = speedups["bf16" if name == "bf16" else "uint8"]
     require(speedup > 1, f"this processor has no instruction for {name}")
     refusal = _fits_the_kernels(layer, name)
@@ -58,6 +63,22 @@ def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
     )
     require(min(narrow.values()) * _WORTHWHILE < min(wide.values()), why)
     return {"format": name} | ({"tile": tile} if (tile := costs.cheapest(narrow)) else {})
+
+
+def _is_a_front_end(graph: fx.Graph) -> bool:
+    """Whether its convolutions are a small part beside its linear layers, as a transformer's are.
+    int8 would save little time on them, and all the later layers would carry their errors."""
+    env = env_of(graph.owning_module)
+
+    def work(*targets: Any) -> Iterator[int]:
+        for target in targets:
+            for node in graph.find_nodes(op="call_function", target=target):
+                depth = shape_of(analysis.argument(node, "weight"))[1:]
+                yield math.prod(env.sample(size) or 1 for size in (*shape_of(node), *depth))
+
+    most = _FRONT_END * sum(work(ops.linear, ops.fused_linear, ops.narrow_linear))
+    kinds = ops.conv1d, ops.conv2d, ops.fused_conv2d, ops.narrow_conv1d, ops.narrow_conv2d
+    return all(total < most for total in itertools.accumulate(work(*kinds)))
 
 
 def _costs(
@@ -105,13 +126,6 @@ def _words(values: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return values.to(dtype).contiguous().view(-1).view(torch.int32).view(len(values), -1)
 
 
-def _panels(columns: Tensor, panel: int) -> Tensor:
-    """From [out][row] to [panel][row][column of the panel]."""
-    if missing := -len(columns) % panel:
-        columns = F.pad(columns, (0, 0, 0, missing))
-    return columns.unflatten(0, (-1, panel)).mT
-
-
 def _packed(codes: Tensor, scale: Tensor, format: str, run: int, panel: int) -> Tensor:
     """`run` is the taps that lie side by side in the input."""
     taps = codes.to(_CODES[format]).movedim(1, -1)
@@ -122,7 +136,7 @@ def _packed(codes: Tensor, scale: Tensor, format: str, run: int, panel: int) -> 
     header = [_words(scale)] if format != "bf16" else []
     if format == "int8":
         header.append(-runs.sum((1, 2), dtype=torch.int32)[:, None])
-    return _panels(torch.cat([*header, depth], 1), panel)
+    return strips.cut(torch.cat([*header, depth], 1), panel)
 
 
 def _rounded_panels(weight: Tensor, format: str, run: int, panel: int) -> Tensor:
@@ -142,7 +156,7 @@ def _winograd_panels(weight: Tensor, format: str | None, m: int, panel: int) -> 
         rounded = encodings.encoded(format, weight).decoded(weight.shape)
         codes, scale, factors = Int16Filters.of(rounded, m)
     points = torch.cat([scale.view(torch.int32), codes.to(torch.int16).view(torch.int32)], 2)
-    panels = _panels(points.transpose(0, 1).flatten(1), panel)
+    panels = strips.cut(points.transpose(0, 1).flatten(1), panel)
     return torch.cat(
         [F.pad(factors, (0, -len(factors) % _LINE)).view(torch.int32), panels.flatten()]
     )

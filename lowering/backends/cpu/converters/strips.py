@@ -20,7 +20,7 @@ def _words(values: Tensor) -> Tensor:
     return values.reshape(-1).view(torch.int32).view(len(values), -1)
 
 
-def _strips(columns: Tensor, strip: int) -> Tensor:
+def cut(columns: Tensor, strip: int) -> Tensor:
     """From [output][line] to [strip][line][output of the strip]."""
     if missing := -len(columns) % strip:
         columns = F.pad(columns, (0, 0, 0, missing))
@@ -29,7 +29,7 @@ def _strips(columns: Tensor, strip: int) -> Tensor:
 
 def _scaled(weight: Any, strip: int, lines: int) -> tuple[Tensor, Tensor]:
     """Packed integers, and a view of the lines that are left to fill."""
-    scales, start = _strips(_words(weight.scale), strip), len(weight.factors)
+    scales, start = cut(_words(weight.scale), strip), len(weight.factors)
     count = 1 + start // mixing.CHUNK * lines
     whole = scales.new_empty(start + scales.numel() * count)
     strips = whole[start:].view(-1, count, strip)
@@ -38,24 +38,24 @@ def _scaled(weight: Any, strip: int, lines: int) -> tuple[Tensor, Tensor]:
 
 
 def _fp16(weight: encodings.Fp16, strip: int) -> Tensor:
-    return _words(_strips(mixing.padded(weight.values, _HALVES), strip).contiguous())
+    return _words(cut(mixing.padded(weight.values, _HALVES), strip).contiguous())
 
 
 def _bf16(weight: encodings.Bf16, strip: int) -> Tensor:
-    return _strips(_words(mixing.padded(weight.values, _HALVES).contiguous()), strip)
+    return cut(_words(mixing.padded(weight.values, _HALVES).contiguous()), strip)
 
 
 def _int8(weight: encodings.MixedInt8, strip: int) -> Tensor:
     whole, lines = _scaled(weight, strip, 16)
-    lines.copy_(_strips(_words(weight.codes), strip)).view(torch.uint8).bitwise_xor_(128)
+    lines.copy_(cut(_words(weight.codes), strip)).view(torch.uint8).bitwise_xor_(128)
     return whole
 
 
 def _int4(weight: encodings.MixedInt4, strip: int) -> Tensor:
     whole, lines = _scaled(weight, strip, 9)
     chunks, groups = lines.unflatten(1, (-1, 9)), torch.stack([weight.step, weight.base ^ -128], 2)
-    chunks[:, :, 0] = _strips(_words(groups), strip)
-    chunks[:, :, 1:] = _strips(_words(weight.nibbles), strip).unflatten(1, (-1, 8))
+    chunks[:, :, 0] = cut(_words(groups), strip)
+    chunks[:, :, 1:] = cut(_words(weight.nibbles), strip).unflatten(1, (-1, 8))
     return whole
 
 
