@@ -58,6 +58,18 @@ def default_devices() -> list[torch.device]:
     return [mode.device for mode in _function_modes() if isinstance(mode, _device.DeviceContext)]
 
 
+def default_device() -> torch.device:
+    """torch 2.9's own `get_default_device` fails once the default has been set to None."""
+    return torch.get_default_device() if default_devices() else torch.device("cpu")
+
+
+def set_default_device(device: torch.device) -> None:
+    """The CPU needs no mode, and leaves torch as if no default had ever been set."""
+    torch.set_default_device(None if device.type == "cpu" else device)
+    if device.type == "cpu":
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
 def _function_modes() -> list[object]:
     count = torch._C._len_torch_function_stack()
     return [torch._C._get_function_stack_at(index) for index in range(count)]

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from acc.calls.convention import signature_of
 from acc.errors import AccError, UsageError
 from acc.ir import structure
+from acc.torch_private import ambient
 from lowering.artifact import container, files
 from lowering.cli import arrays, media
 from lowering.runtime.verify import Call
@@ -196,7 +197,7 @@ def _drawn(text: str, generator: torch.Generator) -> Tensor:
             f"the input {text!r} has an unknown dtype", hint=f"choose from {', '.join(_DTYPES)}"
         )
     dtype, end = getattr(torch, name), int(match["end"] or 2)
-    on_meta = torch.get_default_device().type == "meta"
+    on_meta = ambient.default_device().type == "meta"
     if math.prod(shape) * dtype.itemsize > container.memory_limit() and not on_meta:
         raise UsageError(
             f"the input {text!r} is larger than this machine's memory", hint="check its sizes"

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from acc import acc_ops, acc_utils
 from acc.ir.registry import OPS, REQUIRED, Trait
+from acc.torch_private import ambient
 
 N = "N"  # the batch size, in the shape of an input
 _SPECIAL = (math.nan, math.inf, -math.inf, 0.0)
@@ -35,7 +36,7 @@ class Drawn:
         """On torch's default device, with the same values on any."""
         with torch.device("cpu"):
             tensor = self._on_the_host(batch, generator, special)
-        return tensor.to(torch.get_default_device())
+        return tensor.to(ambient.default_device())
 
     def _on_the_host(self, batch: int, generator: torch.Generator, special: bool) -> Tensor:
         shape = [batch if size == N else size for size in self.shape]

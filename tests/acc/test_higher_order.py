@@ -37,6 +37,10 @@ def branches(self, x):
     return self.b(y) + 1, z + left
 
 
+ALIASING = pytest.mark.skipif(torch.__version__ < "2.10", reason="eager's cond refuses aliases")
+BRANCHES = pytest.param(branches, marks=ALIASING)
+
+
 def loop(self, x):
     limit = x.sum().abs()
     _, y = torch.while_loop(
@@ -68,7 +72,7 @@ def through_dynamo(model, graphs):
     return torch.compile(model, backend=backend, dynamic=False)
 
 
-@pytest.mark.parametrize("forward", [branches, loop, nested])
+@pytest.mark.parametrize("forward", [BRANCHES, loop, nested])
 def test_one_graph_takes_every_path(forward):
     model, calls = model_of(forward), inputs()
     traced = acc_tracer.trace(model, calls[0])
@@ -83,7 +87,7 @@ def test_one_graph_takes_every_path(forward):
     assert_same(lowered(calls[0]), model(calls[0]))
 
 
-@pytest.mark.parametrize("forward", [branches, loop])
+@pytest.mark.parametrize("forward", [BRANCHES, loop])
 def test_as_dynamo_hands_them_on(forward):
     model, graphs = model_of(forward), []
     compiled = through_dynamo(model, graphs)
@@ -141,6 +145,7 @@ def test_nested_operands_and_results():
         assert_same(acc_tracer.trace(model, sample)(x := inputs()[1]), model(x))
 
 
+@ALIASING
 def test_inside_a_leaf_module():
     leaf = model_of(branches)
     traced = acc_tracer.trace(

@@ -36,6 +36,7 @@ from acc.ir.source import Source, is_library, user_frame
 from acc.ir.subclasses import any_special
 from acc.shape_impls import ShapeImpls, shape_impl
 from acc.torch_private import (
+    ambient,
     inside_vmap,
     no_torch_function,
     overrides_torch_function,
@@ -75,7 +76,7 @@ class RecordingMode(TorchFunctionMode, Recorder):
         self.outside_writes: set[fx.Node] = set()
         self.written_at: dict[Any, Source] = {}  # by attribute name
         self._caller: FrameType | None = None  # of the model
-        self._default_device = torch.get_default_device()
+        self._default_device = ambient.default_device()
         self._twins: set[int] = set()
         self._overwritten: dict[int, Any] = {}  # real memory to which a meta tensor was written
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import backends
 
-from acc.torch_private import global_hook_tables
+from acc.torch_private import ambient, global_hook_tables
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]  # how to read it, and to set it
 
@@ -56,10 +56,7 @@ def _table(table: dict[Any, Any]) -> _Setting:
 
 _SETTINGS: list[_Setting] = [
     (torch.get_default_dtype, torch.set_default_dtype),
-    (
-        torch.get_default_device,
-        lambda at: torch.set_default_device(None if at.type == "cpu" else at),
-    ),
+    (ambient.default_device, ambient.set_default_device),
     (torch.get_num_threads, torch.set_num_threads),
     (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
     (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
