@@ -77,6 +77,8 @@ def mixtral(**options):
     ],
 )
 def test_the_experts_of_a_language_model_are_native(options, precision, kernel):
+    if kernel == "bf16_grouped" and torch.__version__ < "2.11":
+        pytest.skip("transformers reads an activation's address there, which no trace follows")
     model, (sample, other) = mixtral(**options), torch.randint(50, (2, 2, 9))
 
     def logits(ids):
