@@ -7,6 +7,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from acc import torch_private as private
+from acc.capture.state.settings import settings_preserved
 
 
 class Counting(TorchFunctionMode):
@@ -107,9 +108,10 @@ def test_subclasses_autocast_and_constructors():
     assert torch.zeros in private.device_constructors() and not private.any_autocast()
 
 
-def test_the_gpu_libraries_settings_and_epilogue(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
-    assert private.tf32_settings() == ("ieee", "tf32")
+def test_the_gpu_libraries_settings_and_epilogue():
+    with settings_preserved():
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        assert private.tf32_settings() == ("ieee", "tf32")
     bias, a, b = torch.randn(3), torch.randn(2, 4), torch.randn(4, 3)
     torch.testing.assert_close(private.addmm_activation(bias, a, b), (a @ b + bias).relu())
 

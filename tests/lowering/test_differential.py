@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from acc import acc_ops
 from lowering.backends.cpu.converters import cpu_builder
@@ -24,7 +25,9 @@ ONLY_WITH_A_PRECISION = {
 
 
 @pytest.mark.parametrize(("turn", "backend"), list(enumerate(IN_NO_GRAPH)))
-def test_programs_agree_with_eager_and_few_calls_are_refused(turn, backend):
+def test_programs_agree_with_eager_and_few_calls_are_refused(turn, backend, monkeypatch):
+    if torch.__version__ < "2.10":  # its oneDNN is wrong on an image narrower than the kernel
+        monkeypatch.setattr(torch.backends.quantized, "engine", "fbgemm")
     tally, seeds = judging.Tally(), range(turn * len(FORMS), (turn + 1) * len(FORMS))
     while seeds and not tally.failures:
         results = dict(zip(seeds, judging.tallies(seeds, backend), strict=True))
