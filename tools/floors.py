@@ -3,14 +3,15 @@
     python -m tools.floors [--each] [--threads N] WORKLOAD...
 
 A kernel's floor is the larger of its multiply-adds over the processor's peak and its weights over
-the bandwidth of main memory. Both limits are measured in the same run. Every time is the best of
-many, since a slow spell of the machine would lower the limits and flatter the kernels. Winograd's
-kernel is held to the multiply-adds that it really does.
+the bandwidth of main memory. Both limits are measured in the same run. Every time is among the best
+of many, since a slow spell of the machine would lower the limits and flatter the kernels.
+Winograd's kernel is held to the multiply-adds that it really does.
 """
 
 import argparse
 import ctypes
 import math
+import statistics
 import time
 import warnings
 from collections import defaultdict
@@ -94,8 +95,9 @@ def report(name: str, peak: float, bandwidth: float, each: bool) -> None:
     groups = defaultdict(list)
     for step, *samples in zip(builder.steps, *runs, strict=True):
         text, products, weights = work_of(step)
+        quick = statistics.quantiles([s.seconds for s in samples], n=20, method="inclusive")[0]
         floor = max(products / peak, weights / bandwidth)
-        groups[samples[0].name, text * each].append((min(s.seconds for s in samples), floor))
+        groups[samples[0].name, text * each].append((quick, floor))
     groups[name, ""] = [pair for pairs in groups.values() for pair in pairs]
     rows = []
     for key, pairs in groups.items():

@@ -99,6 +99,8 @@ def depthwise_convolutions():
             yield then(layer, nn.ReLU6()), image(2, 21, 9, 17)
     yield nn.Conv2d(70, 70, (2, 4), 3, 3, 2, groups=70), image(1, 70, 6, 7)
     yield nn.Conv1d(19, 19, 31, padding=15, groups=19), torch.randn(1, 19, 20)
+    yield nn.Conv2d(7, 21, 3, 2, 1, groups=7), image(2, 7, 9, 15)
+    yield nn.Conv1d(9, 18, 4, groups=9), torch.randn(9, 20)
     for stride, group in ((1, 2), (2, 4), (3, 4)):
         yield (
             then(nn.Conv2d(20, 20, 3, stride, 1, groups=20 // group), nn.SiLU()),

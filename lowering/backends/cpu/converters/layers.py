@@ -85,6 +85,11 @@ def _convolution(
 ) -> Array:
     out_channels, channels, *kernel = weight.shape
     image, padding = batched(input, weight), window["padding"]
+    copies = out_channels // groups
+    if groups > 1 and channels == 1 and 1 < copies < b.vectors.lanes // 2 and len(kernel) < 3:
+        # A group would fill little of a vector. With each input repeated, it is depthwise.
+        image = views.mapped(image, image.rank - 1, out_channels, lambda at: at // copies)
+        groups = out_channels
     if groups == 1 and channels < b.vectors.lanes and any(padding):
         # With the padding made real, a row of the kernel is one long run, not several tiny ones.
         margins = [(0, 0), *((cells, cells) for cells in padding), (0, 0)]
