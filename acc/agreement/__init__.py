@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 
@@ -116,6 +117,7 @@ def findings(
 
     for name in expected:
         yield from walk(expected[name], actual[name], (name,))
+    yardsticks.clear()  # `walk` is in a cycle, and a build runs with the collector off
 
 
 def named_tensors(value: Any, path: structure.Path) -> Iterator[tuple[str, Tensor]]:
@@ -164,9 +166,9 @@ def _compare(
     else:
         wide = torch.promote_types(expected.dtype, torch.float32)
         expected, actual = expected.to(wide), actual.to(wide)
+        scale = scales.of(expected, actual)
         same = ~wrong | (expected.isnan() & actual.isnan())
         gaps = (actual - expected).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
-        scale = scales.of(expected, actual)
         errors, allowed = gaps / scale, tolerance + slack / scale if slack else tolerance
         error, of_largest = float(errors.max()), float(gaps.max() / scale.max())
         ratio = _RATIO if tolerance < TOLERANCES[torch.float16] else _RATIO_IN_16_BITS
@@ -175,12 +177,13 @@ def _compare(
             limits = bounds.atol + bounds.rtol * expected.abs().nan_to_num(0, 0, 0)
             wrong, tolerance = gaps > limits, float((limits / scale).flatten()[errors.argmax()])
         elif yardstick is not None and wrong.any():
-            eagers = ((expected - yardstick.to(wide)).abs() / scale * ratio).nan_to_num(0, 0, 0)
+            eagers = gaps.copy_(yardstick).sub_(expected).abs_()  # logits may be large
+            eagers.div_(scale).mul_(ratio).nan_to_num_(0, 0, 0)
             if _are_within(errors[wrong], eagers):
                 return Finding(where, None, wanted, error, float(eagers.max()), of_largest)
     if not (count := int(wrong.sum())):
         return Finding(where, None, wanted, error, tolerance, of_largest)
-    first = tuple(wrong.nonzero()[0].tolist())
+    first = tuple(map(int, np.unravel_index(int(wrong.flatten().byte().argmax()), wrong.shape)))
     problem = (
         f"differs in {count} of {wrong.numel()} values; at {list(first)} it is "
         f"{actual[first].item()}, not {expected[first].item()}"
@@ -206,6 +209,6 @@ def as_reals(tensor: Tensor) -> Tensor:
 
 def _are_within(errors: Tensor, bounds: Tensor) -> bool:
     """A bound covers two errors at most, so that one ill-conditioned value excuses no tensor."""
-    count = len(errors)
-    matched = bounds.flatten().topk((count + 1) // 2).values.repeat_interleave(2)[:count]
-    return bool((errors.sort(descending=True).values <= matched).all())
+    # torch would make indices too, several times the size of the values.
+    own, allowed = (np.sort(x.numpy(force=True), axis=None)[::-1] for x in (errors, bounds))
+    return bool((own[::2] <= allowed[: len(own[::2])]).all())

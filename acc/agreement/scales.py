@@ -25,7 +25,7 @@ def of(expected: Tensor, actual: Tensor) -> Tensor:
     sizes = expected.abs().nan_to_num_(0, 0, 0)
     terms = _without_fills(sizes, expected, actual)
     if not (gaps := _gaps(terms)):
-        return _of_one_kind(terms).maximum(sizes).clamp_min_(FLOOR)
+        return sizes.clamp_min_(_of_one_kind(terms)).clamp_min_(FLOOR)
     scales = sizes.clamp_min(FLOOR)
     for low, high in itertools.pairwise([-1.0, *gaps, math.inf]):
         inside = (terms > low) & (terms <= high)

@@ -33,6 +33,12 @@ def _by_rows(compute: Callable[..., Sequence[Tensor]], *matrices: Tensor) -> lis
     return results
 
 
+def _widened_product(input: Tensor, weight: Tensor) -> Tensor:
+    """With no wide copy of the whole weight."""
+    parts = [F.linear(input, weight[rows].to(input.dtype)) for rows in _pieces(weight)]
+    return torch.cat(parts, -1)
+
+
 class Fp16(NamedTuple):
     """Of a model whose own weights and inputs these are, so that nothing is rounded."""
 
@@ -46,7 +52,7 @@ class Fp16(NamedTuple):
         return self.values.float()
 
     def product(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.values.to(input.dtype))
+        return _widened_product(input, self.values)
 
 
 class Bf16(NamedTuple):
@@ -63,7 +69,7 @@ class Bf16(NamedTuple):
         return F.embedding(indices, self.values).float()
 
     def product(self, input: Tensor) -> Tensor:
-        return F.linear(input.bfloat16().to(input.dtype), self.values.to(input.dtype))
+        return _widened_product(input.bfloat16().to(input.dtype), self.values)
 
 
 def _mixed_parts(weight: Tensor, encode: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:

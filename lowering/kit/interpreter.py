@@ -27,6 +27,9 @@ def interpret(
     """The partition's outputs. `given` has the values of its inputs, and of its numbers. `replace`
     sees each node's value, and returns the one to go on with."""
     values = dict(given)
+    last_readers = {x: node for node in partition.nodes for x in node.all_input_nodes}
+    for output in partition.outputs:
+        last_readers.pop(output, None)
 
     def value_of(node: fx.Node) -> Any:
         return values[node] if node in values else weights[Weight(node)]
@@ -38,7 +41,11 @@ def interpret(
         except (RuntimeError, IndexError, ValueError) as error:
             what = f"{metadata.target_name(node)} failed, as it does in eager: {error}"
             raise RunError(what, facts.source[node], "check the call's values") from error
+        del kwargs  # which may hold a large folded weight
         values[node] = replace(node, values[node])
+        for operand in node.all_input_nodes:
+            if last_readers.get(operand) is node:
+                values.pop(operand, None)
     return [_as_from_a_program(node, values[node]) for node in partition.outputs]
 
 

@@ -9,7 +9,7 @@ the input of each narrow layer, and then goes on from the backend's, which both 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,7 +29,7 @@ from lowering.build.stitch import convert
 from lowering.kit.backend import Partition, Program
 from lowering.kit.interpreter import interpret
 from lowering.kit.weights import Weights
-from lowering.runtime import verify
+from lowering.runtime import heap, verify
 from lowering.runtime.variant import Variant
 from lowering.runtime.variation import variations
 from passes.core import analysis, derived
@@ -138,6 +138,7 @@ class _Runner:
         program = handover.load(weights, builder)
 
         def run(*values: Any) -> Sequence[Any]:
+            heap.return_free_memory()
             results = program(*values)
             native = dict(zip(outputs, results, strict=True))
             if fault := _first_fault(partition, handover.given(values), weights, native):
@@ -152,27 +153,30 @@ def _first_fault(
 ) -> tuple[str, Source] | None:
     """Among the `native` values, each of which torch computes from those before it."""
 
-    def followed() -> verify.Outcome:
+    def followed(is_kept: Callable[[str, Any], object]) -> verify.Outcome:
         own = {}
 
         def exchanged(node: fx.Node, value: Any) -> Any:
-            if node in native:
+            if node in native and is_kept(node.name, value):
                 own[node.name] = value
             return native.get(node, value)
 
         interpret(partition, given, weights, exchanged)
         return own
 
-    def faults(yardstick: verify.Outcome | None) -> list[agreement.Finding]:
+    def faults(
+        expected: verify.Outcome, yardstick: verify.Outcome | None
+    ) -> list[agreement.Finding]:
         found = agreement.findings(expected, actual, yardstick=yardstick)
         return [each for each in found if each.problem and each.share_wrong > verify.TIES]
 
-    expected, actual = followed(), {node.name: value for node, value in native.items()}
-    if not faults(None):
+    actual = {node.name: value for node, value in native.items()}
+    suspects = followed(lambda name, value: faults({name: value}, None))
+    if not suspects:
         return None
     with InFloat64():
-        wide = followed()
-    for fault in faults(wide):
+        wide = followed(lambda name, _: name in suspects)
+    for fault in faults(suspects, wide):
         node = next(node for node in native if node.name == fault.where)
         return f"{metadata.target_name(node)} {fault.problem}", facts.source[node]
     return None

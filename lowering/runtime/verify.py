@@ -25,6 +25,7 @@ from acc.torch_private import tf32_settings
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
 from lowering.kit.late_errors import raised_at_once
+from lowering.runtime import heap
 from lowering.runtime.variation import variations
 from passes.core import derived
 
@@ -98,10 +99,13 @@ class _Trial:
         for shake in (0.0, _SHAKE):
             if not left or (shake and any(each.share_wrong > FEW for each in left)):
                 break
+            heap.return_free_memory()
             with self._undone():
                 yardstick = in_another_precision(self.model, self.call, self.precision, shake)
+            heap.return_free_memory()
             still = {each.where for each in findings(*compared, yardstick) if each.problem}
             left = [each for each in left if each.where in still]
+            del yardstick
         if left:
             return f"{left[0].where} {left[0].problem}"
         for each in suspects:

@@ -9,7 +9,7 @@ from typing import Any
 
 from acc.errors import TraceError
 from lowering.kit.forking import Lock, threads_that_exist
-from lowering.runtime import making
+from lowering.runtime import heap, making
 from lowering.runtime.adaptive.budget import Account, Budget
 from lowering.runtime.adaptive.forms import Baggage, Call, FreeNumbers, History
 from lowering.runtime.adaptive.learned import Cause, Learned, Miss
@@ -135,7 +135,7 @@ class Site(abc.ABC):
                 work = at_work(f"building {self.name}")
                 with making.without_collections(), threads_that_exist(), work:
                     built = self.build(subject, call, plan)
-                making.return_free_memory()
+                heap.return_free_memory()
                 if isinstance(built, Learned):
                     self._budget.charge(account, nearest, self.tally.calls)
                     self.tally.builds += 1
