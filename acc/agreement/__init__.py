@@ -161,7 +161,7 @@ def _compare(
         yardstick = yardstick if yardstick.shape == expected.shape else None
     if expected.dtype not in tolerances:
         error = of_largest = math.inf
-        if yardstick is not None and _are_within(wrong[wrong].int(), (expected != yardstick).int()):
+        if yardstick is not None and _are_within(wrong.int(), (expected != yardstick).int()):
             return Finding(where, None, wanted, error, math.inf, of_largest)
     else:
         wide = torch.promote_types(expected.dtype, torch.float32)
@@ -179,7 +179,7 @@ def _compare(
         elif yardstick is not None and wrong.any():
             eagers = gaps.copy_(yardstick).sub_(expected).abs_()  # logits may be large
             eagers.div_(scale).mul_(ratio).nan_to_num_(0, 0, 0)
-            if _are_within(errors[wrong], eagers):
+            if _are_within(errors.masked_fill_(~wrong, 0), eagers):
                 return Finding(where, None, wanted, error, float(eagers.max()), of_largest)
     if not (count := int(wrong.sum())):
         return Finding(where, None, wanted, error, tolerance, of_largest)
