@@ -92,7 +92,6 @@ class _Trial:
 
     def problem(self, expected: Outcome, actual: Outcome) -> str | None:
         """The first difference that eager's own rounding does not account for."""
-        heap.return_free_memory()
         compared = (expected, actual, self.graph, tolerances_of(self.graph, self.precision))
         suspects = left = [
             each for each in findings(*compared) if each.problem and each.share_wrong > self.chance
