@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
 
-from torch import fx
-
-from acc import acc_ops
 from acc.ir import facts, metadata
 from acc.ir.source import Source
 from lowering.artifact.recipe import Settings
 from lowering.build.pipeline import Built
-from passes.core import analysis
+from passes.core.work import work_of
 
-_LOOKUPS = (acc_ops.embedding, acc_ops.narrow_embedding)
-# The dims of an operand that each element of a product sums over.
-_DEPTHS = {"weight": slice(1, None), "other": slice(-2, -1), "key": slice(-2, -1)}
 _PATIENCE = 2.0  # seconds before a build shows itself
 
 
@@ -72,16 +65,3 @@ def warn_if_mostly_pytorch(built: Built, settings: Settings) -> None:
             f"will be little faster; its `report` lists the ops. The largest is {name}, since "
             f"{plan.reasons[node]}\n  at {facts.source[node]}"
         )
-
-
-def work_of(node: fx.Node) -> int:
-    """About how many multiply-adds. Nothing is run to count them: a call may have effects."""
-    if not metadata.is_tensor(node):
-        return 1
-    elements = max(math.prod(metadata.of_tensor(node).shape), 1)
-    for name, depth in _DEPTHS.items():
-        operand = analysis.argument(node, name)
-        if metadata.is_tensor(operand) and node.target not in _LOOKUPS:
-            if name != "other" or node.target is acc_ops.matmul:
-                return elements * max(math.prod(metadata.of_tensor(operand).shape[depth]), 1)
-    return elements

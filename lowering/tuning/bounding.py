@@ -23,12 +23,13 @@ from acc.errors import VerificationError
 from acc.ir.source import Source
 from lowering.artifact.recipe import ByWeight
 from lowering.build.pipeline import progress
-from lowering.runtime.notices import warn, work_of
+from lowering.runtime.notices import warn
 from lowering.runtime.variant import Variant
 from lowering.runtime.verify import Call
 from lowering.tuning.simulation import Simulation
 from lowering.tuning.trials import Trial, Trials
 from passes.core import analysis
+from passes.core.work import work_of
 from passes.optimize import narrowing
 from passes.optimize.calibration import Tuning, channel_dim, matrices_of
 

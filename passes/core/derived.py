@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -49,6 +50,8 @@ info: Fact[NodeInfo] = Fact("info", "passes.shape_prop")
 shape_env: Fact[ShapeEnv] = Fact("shape_env", _SPECIALIZE)
 # Of a module: for each symbol, the first node and dim that had it when that was last looked up.
 holders = Fact[dict[Any, tuple[Any, int | None]]]("holders", "passes.core.builder")
+# Of a module: the multiply-adds of each op. Ask `work_by_op`, which fills it in.
+work = Fact[Counter[Any]]("work", "passes.core.work")
 # Of a module whose quantized ops have become ops on floats: the largest of their scales.
 coarsest_step = Fact[float]("coarsest_step", "passes.optimize.quantized")
 # Of a module: the lines of the checks on tensor values that were dropped.

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from lowering.loops.ops.pointwise import activated
 from passes.core import analysis
 from passes.core.builder import env_of
 from passes.core.rewrite import require
+from passes.core.work import work_by_op
 from passes.shapes.inference import shape_of
 from passes.shapes.sizes import Shape
 
@@ -68,17 +68,10 @@ def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
 def _is_a_front_end(graph: fx.Graph) -> bool:
     """Whether its convolutions are a small part beside its linear layers, as a transformer's are.
     int8 would save little time on them, and all the later layers would carry their errors."""
-    env = env_of(graph.owning_module)
-
-    def work(*targets: Any) -> Iterator[int]:
-        for target in targets:
-            for node in graph.find_nodes(op="call_function", target=target):
-                depth = shape_of(analysis.argument(node, "weight"))[1:]
-                yield math.prod(env.sample(size) or 1 for size in (*shape_of(node), *depth))
-
-    most = _FRONT_END * sum(work(ops.linear, ops.fused_linear, ops.narrow_linear))
+    work = work_by_op(graph)
+    linears = ops.linear, ops.fused_linear, ops.narrow_linear
     kinds = ops.conv1d, ops.conv2d, ops.fused_conv2d, ops.narrow_conv1d, ops.narrow_conv2d
-    return all(total < most for total in itertools.accumulate(work(*kinds)))
+    return sum(work[op] for op in kinds) < _FRONT_END * sum(work[op] for op in linears)
 
 
 def _costs(
