@@ -69,7 +69,9 @@ class Toolchain:
 
     def kernels(self, folders: Sequence[Path]) -> dict[str, bytes]:
         """Object files by their names: the usual ones, and those of these folders."""
-        built = (kernel_objects(self, disk_cache.folder(), each) for each in (KERNELS, *folders))
+        of_folder = functools.partial(kernel_objects, self, disk_cache.folder())
+        with ThreadPoolExecutor() as pool:  # or a core would idle during each one's slowest file
+            built = list(pool.map(of_folder, (KERNELS, *folders)))
         return {name: content for objects in built for name, content in objects.items()}
 
     def run(self, *arguments: str | Path, is_plain: bool = False) -> str:
