@@ -39,6 +39,7 @@ class ElementWise:
 
 
 Tolerances = Mapping[torch.dtype, float] | ElementWise
+_StandsFor = Callable[[type, type], bool]
 
 
 def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -80,7 +81,7 @@ def findings(
     *,
     tolerances: Tolerances = TOLERANCES,
     slack: float = 0,
-    stands_for: Callable[[type, type], bool] = operator.is_,
+    stands_for: _StandsFor = operator.is_,
     yardstick: dict[str, Any] | None = None,
 ) -> Iterator[Finding]:
     """One for each tensor of two outcomes, and one for each other difference between them.
@@ -92,32 +93,49 @@ def findings(
     yardsticks = dict(
         pair for name, value in (yardstick or {}).items() for pair in named_tensors(value, (name,))
     )
-
-    def walk(expected: Any, actual: Any, path: structure.Path) -> Iterator[Finding]:
-        where = structure.describe_path(path)
-        parts, others = structure.children(expected), structure.children(actual)
-        problem = None
-        if isinstance(expected, Tensor) and isinstance(actual, Tensor):
-            yield _compare(where, expected, actual, tolerances, slack, yardsticks.get(where))
-        elif not stands_for(actual.__class__, expected.__class__):
-            problem = f"is a {type(actual).__name__}, not a {type(expected).__name__}"
-        elif parts is not None and others is not None:
-            if parts.keys() != others.keys():
-                problem = f"has the entries {list(others)}, not {list(parts)}"
-            for key in () if problem else parts:
-                yield from walk(parts[key], others[key], (*path, key))
-        elif isinstance(expected, float):
-            pair = torch.tensor([expected, actual], dtype=torch.float32)
-            if _compare(where, pair[0], pair[1], tolerances, slack, yardsticks.get(where)).problem:
-                problem = f"is {actual!r}, not {expected!r}"
-        elif isinstance(expected, structure.SCALARS) and expected != actual and slack != math.inf:
-            problem = f"is {actual!r}, not {expected!r}"
-        if problem:
-            yield Finding(where, problem, error=math.inf)
-
     for name in expected:
-        yield from walk(expected[name], actual[name], (name,))
-    yardsticks.clear()  # `walk` is in a cycle, and a build runs with the collector off
+        for path, wanted, got in _counterparts(expected[name], actual[name], (name,), stands_for):
+            where = structure.describe_path(path)
+            comparison = tolerances, slack, yardsticks.get(where)
+            if isinstance(wanted, Tensor) and isinstance(got, Tensor):
+                yield _compare(where, wanted, got, *comparison)
+            elif problem := _problem_of_others(wanted, got, stands_for, *comparison):
+                yield Finding(where, problem, error=math.inf)
+
+
+def _counterparts(
+    expected: Any, actual: Any, path: structure.Path, stands_for: _StandsFor
+) -> Iterator[tuple[structure.Path, Any, Any]]:
+    """Leaves at the same place, and containers that are too unlike to be opened."""
+    parts, others = structure.children(expected), structure.children(actual)
+    are_tensors = isinstance(expected, Tensor) and isinstance(actual, Tensor)
+    is_alike = not are_tensors and stands_for(actual.__class__, expected.__class__)
+    if is_alike and parts is not None and others is not None and parts.keys() == others.keys():
+        for key in parts:
+            yield from _counterparts(parts[key], others[key], (*path, key), stands_for)
+    else:
+        yield path, expected, actual
+
+
+def _problem_of_others(
+    expected: Any,
+    actual: Any,
+    stands_for: _StandsFor,
+    tolerances: Tolerances,
+    slack: float,
+    yardstick: Tensor | None,
+) -> str | None:
+    parts, others = structure.children(expected), structure.children(actual)
+    if not stands_for(actual.__class__, expected.__class__):
+        return f"is a {type(actual).__name__}, not a {type(expected).__name__}"
+    if parts is not None and others is not None:
+        return f"has the entries {list(others)}, not {list(parts)}"
+    if isinstance(expected, float):
+        wanted, got = torch.tensor([expected, actual], dtype=torch.float32)
+        differs = bool(_compare("", wanted, got, tolerances, slack, yardstick).problem)
+    else:
+        differs = isinstance(expected, structure.SCALARS) and expected != actual
+    return f"is {actual!r}, not {expected!r}" if differs and slack != math.inf else None
 
 
 def named_tensors(value: Any, path: structure.Path) -> Iterator[tuple[str, Tensor]]:
@@ -181,7 +199,7 @@ def _compare(
             eagers.div_(scale).mul_(ratio).nan_to_num_(0, 0, 0)
             if _are_within(errors.masked_fill_(~wrong, 0), eagers):
                 return Finding(where, None, wanted, error, float(eagers.max()), of_largest)
-    if not (count := int(wrong.sum())):
+    if not (count := int(wrong.count_nonzero())):
         return Finding(where, None, wanted, error, tolerance, of_largest)
     first = tuple(map(int, np.unravel_index(int(wrong.flatten().byte().argmax()), wrong.shape)))
     problem = (
@@ -208,7 +226,10 @@ def as_reals(tensor: Tensor) -> Tensor:
 
 
 def _are_within(errors: Tensor, bounds: Tensor) -> bool:
-    """A bound covers two errors at most, so that one ill-conditioned value excuses no tensor."""
-    # torch would make indices too, several times the size of the values.
-    own, allowed = (np.sort(x.numpy(force=True), axis=None)[::-1] for x in (errors, bounds))
-    return bool((own[::2] <= allowed[: len(own[::2])]).all())
+    """A bound covers two errors at most, so that one ill-conditioned value excuses no tensor.
+    Either tensor may be left in another order."""
+    own, allowed = (x.numpy(force=True).ravel("K") for x in (errors, bounds))
+    own.sort()  # torch would make indices too, several times the size of the values
+    allowed.sort()
+    every_other = own[::-2]
+    return bool((every_other <= allowed[::-1][: len(every_other)]).all())

@@ -6,19 +6,27 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from acc.ir.encodings import widened_product
 from acc.torch_private import storage_of, version_of
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16, torch.complex64)
 # Attributes and addresses must be the operand's own, and a size is not worth a copy.
 _NOT_ARITHMETIC = {"__get__", "__set__", "data_ptr", "untyped_storage", "numpy", "size", "dim"}
+_LARGE = 1 << 24  # weights. A language model's last layer may have a quarter of them all
 
 
 def _is_quantized(func: Callable[..., Any]) -> bool:
     return str(func).startswith("quantized.") or "quantize_per" in getattr(func, "__name__", "")
+
+
+def _is_a_large_matrix(weight: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided
+    return is_plain and weight.dtype in _NARROW and weight.dim() == 2 and weight.numel() > _LARGE
 
 
 def _in_float32(value: Any) -> Any:
@@ -44,6 +52,10 @@ class InFloat64(TorchFunctionMode):
             generator = torch.Generator(wide.device).manual_seed(0)
             return wide * torch.empty_like(wide).normal_(1, self._shake, generator=generator)
 
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = widened_product(self._wide(input), weight.detach())
+        return product if bias is None else product.add_(self._wide(bias))
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -53,6 +65,8 @@ class InFloat64(TorchFunctionMode):
         if _is_quantized(func):  # it takes only float32
             args, kwargs = map_aggregate((args, kwargs), _in_float32)
             return func(*args, **kwargs)
+        if func is F.linear and not self._shake and len(args) > 1 and _is_a_large_matrix(args[1]):
+            return self._linear(*args, **kwargs)
         copies: dict[int, tuple[Tensor, Tensor]] = {}
 
         def widened(value: Any) -> Any:

@@ -8,8 +8,10 @@ they are too many, or too small, to have cancelled by chance.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -57,16 +59,20 @@ def _of_one_kind(terms: Tensor) -> Tensor:
     """Their largest, but less in a row, or a slice along any dim, whose values are all small."""
     if not (largest := terms.max()):
         return largest
-    shares, present = terms / largest, terms.sign()  # zeros are not counted: ReLU makes them
+    limits = [limit * largest for limit in _limits(terms / largest, terms.sign())]
+    return functools.reduce(Tensor.minimum, limits)
+
+
+def _limits(shares: Tensor, present: Tensor) -> Iterator[Tensor]:
+    """Of the whole, and of each way to slice it. Zeros are not counted: ReLU makes them."""
     mean = shares.sum() / present.sum()
-    scales = (mean * _SPREAD).clamp_max(1)
-    dims = [dim for dim, size in enumerate(terms.shape) if size > 1]
+    yield (mean * _SPREAD).clamp_max(1)
+    dims = [dim for dim, size in enumerate(shares.shape) if size > 1]
     slices = (tuple(other for other in dims if other != dim) for dim in dims)
     for over in {(dims[-1],), *slices} if len(dims) > 1 else ():
         counts = present.sum(over, keepdim=True)
         means = shares.sum(over, keepdim=True) / counts
         is_smaller = counts * (mean / (2 * means)).log2() >= _EVIDENCE + math.log2(counts.numel())
-        parts_an_image = terms.dim() >= 4 and counts.shape[-2:].numel() > 1
+        parts_an_image = shares.dim() >= 4 and counts.shape[-2:].numel() > 1
         spread = _SPREAD_IN_AN_IMAGE if parts_an_image else _SPREAD
-        scales = scales.minimum((means * spread).where(is_smaller, 1))
-    return scales * largest
+        yield (means * spread).where(is_smaller, 1)

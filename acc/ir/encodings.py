@@ -33,10 +33,12 @@ def _by_rows(compute: Callable[..., Sequence[Tensor]], *matrices: Tensor) -> lis
     return results
 
 
-def _widened_product(input: Tensor, weight: Tensor) -> Tensor:
-    """With no wide copy of the whole weight."""
-    parts = [F.linear(input, weight[rows].to(input.dtype)) for rows in _pieces(weight)]
-    return torch.cat(parts, -1)
+def widened_product(input: Tensor, weight: Tensor) -> Tensor:
+    """With no wide copy of the whole weight, and no list of parts to fragment the heap."""
+    product = input.new_empty((*input.shape[:-1], len(weight)))
+    for rows in _pieces(weight):
+        product[..., rows] = F.linear(input, weight[rows].to(input.dtype))
+    return product
 
 
 class Fp16(NamedTuple):
@@ -52,7 +54,7 @@ class Fp16(NamedTuple):
         return self.values.float()
 
     def product(self, input: Tensor) -> Tensor:
-        return _widened_product(input, self.values)
+        return widened_product(input, self.values)
 
 
 class Bf16(NamedTuple):
@@ -69,7 +71,7 @@ class Bf16(NamedTuple):
         return F.embedding(indices, self.values).float()
 
     def product(self, input: Tensor) -> Tensor:
-        return _widened_product(input.bfloat16().to(input.dtype), self.values)
+        return widened_product(input.bfloat16().to(input.dtype), self.values)
 
 
 def _mixed_parts(weight: Tensor, encode: Callable[[Tensor], Sequence[Tensor]]) -> list[Tensor]:
@@ -106,7 +108,7 @@ class MixedInt8(NamedTuple):
 
     def product(self, input: Tensor) -> Tensor:
         x, scale = codes.of_inputs(mixing.mixed_inputs(input, self.factors))
-        return F.linear(x, self.codes.to(input.dtype)) * self.scale.view(-1) * scale
+        return widened_product(x, self.codes) * self.scale.view(-1) * scale
 
 
 class MixedInt4(NamedTuple):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-HALVES = (torch.bfloat16, torch.float16)
+HALVES_BY_NAME = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALVES = tuple(HALVES_BY_NAME.values())
 AT_ONCE = 1 << 18  # weights to round, so that what is made from them stays in cache
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
 _IS_OFF = ContextVar("rounding is off", default=False)

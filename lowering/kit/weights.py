@@ -11,9 +11,12 @@ import torch
 from torch import Tensor, fx
 
 from acc.ir import metadata, rounding
+from acc.ir.encodings import Decoded
 from acc.torch_private.on_demand import real
 from lowering.kit.raw_bytes import bytes_of
 from lowering.kit.rounded import Rounded
+from passes.core.analysis import dtype_of
+from passes.optimize.halves import before_widening
 from passes.optimize.narrowing import formats_of
 from passes.shapes.inference import symbolic
 
@@ -46,9 +49,13 @@ class Weights:
 
     def __getitem__(self, weight: Weight) -> Any:
         with torch.no_grad():
-            if (saved := self.saved(weight)) is None:
+            if (saved := self.saved(weight)) is not None:
+                return saved if formats_of(weight.node) else real(saved)
+            if (format := _own_format(weight.node)) is None:
                 return self._fold(weight.node, self._compute, {})
-            return saved if formats_of(weight.node) else real(saved)
+            half = self._fold(before_widening(weight.node), self._compute, {}).resolve_neg()
+            like = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+            return Decoded(like, {format: [half]})
 
     def sources(self, weight: Weight) -> list[Any]:
         """The model's tensors that it is computed from."""
@@ -113,6 +120,14 @@ class Weights:
         if (path := str(node.target)) in self._tensors:
             return self._tensors[path]
         return metadata.fetch_attribute(self._module, path)
+
+
+def _own_format(node: fx.Node) -> str | None:
+    """If it widens a 16-bit weight for layers that would only narrow it again: their format."""
+    if (half := before_widening(node)) is node:
+        return None
+    own = (name for name, dtype in rounding.HALVES_BY_NAME.items() if dtype == dtype_of(half))
+    return next((name for name in own if formats_of(node) == {name}), None)
 
 
 def _digest_of_contents(tensor: Tensor) -> str:

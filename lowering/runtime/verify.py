@@ -21,6 +21,7 @@ from acc.capture import session
 from acc.errors import AccError, VerificationError
 from acc.ir import facts, metadata, structure
 from acc.ir.registry import Trait
+from acc.ir.rounding import HALVES_BY_NAME
 from acc.torch_private import tf32_settings
 from acc.traced import TracedModule
 from lowering.artifact.records import stands_for
@@ -32,9 +33,8 @@ from passes.core import derived
 Call = tuple[list[Any], dict[str, Any]]
 Outcome = dict[str, Any]
 
-_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _LEAST_TOLERANCES = {
-    **{name: agreement.TOLERANCES[dtype] for name, dtype in _DTYPES.items()},
+    **{name: agreement.TOLERANCES[dtype] for name, dtype in HALVES_BY_NAME.items()},
     "tf32": agreement.TOLERANCES[torch.float16],
     **agreement.QUANTIZED_TOLERANCES,
 }
@@ -148,9 +148,9 @@ def in_another_precision(
     devices = {tensor.device.type for tensor in structure.tensors_in(call)} or {"cpu"}
     try:
         with contextlib.ExitStack() as modes:
-            if precision in _DTYPES:
+            if precision in HALVES_BY_NAME:
                 for device in devices:
-                    modes.enter_context(torch.autocast(device, _DTYPES[precision]))
+                    modes.enter_context(torch.autocast(device, HALVES_BY_NAME[precision]))
             else:
                 modes.enter_context(InFloat64(shake))
             return agreement.outcome(model, *call)

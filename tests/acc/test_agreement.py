@@ -142,3 +142,12 @@ def test_a_run_in_float64_keeps_views_and_writes_and_converts_no_weight(mode):
             actual = model(x)
     torch.testing.assert_close(actual, expected.double(), rtol=1e-5, atol=1e-5)
     assert model.layer.weight.dtype == model.cache.dtype == torch.float32
+
+
+@torch.no_grad()
+def test_a_run_in_float64_makes_no_whole_copy_of_a_large_layer():
+    layer, x = torch.nn.Linear(512, 40_000), drawn(2, 3, 512)
+    with torch.profiler.profile(profile_memory=True) as profile, InFloat64():
+        actual = layer(x)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < layer.weight.nbytes / 4
+    torch.testing.assert_close(actual, layer.double()(x.double()), rtol=1e-12, atol=1e-12)

@@ -44,6 +44,21 @@ def test_a_model_is_as_close_to_float32_as_eager(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_weight_may_lie_anywhere_in_a_flat_buffer(dtype, start, is_transposed):
+    flat, layer = torch.randn(1 + 64 * 64).to(dtype), nn.Linear(64, 64, dtype=dtype).eval()
+    weight = flat[start : start + 64 * 64].view(64, 64)
+    layer.weight = nn.Parameter(weight.T if is_transposed else weight)
+    x = torch.randn(3, 64).to(dtype)
+    lowered = native(layer, x)
+    assert formats(lowered) == [{BF16: "bf16", FP16: "fp16"}[dtype]]
+    assert_agrees(layer, lowered, [x])
+    flat.neg_()
+    assert_agrees(layer, lowered, [x])
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_bits_that_show_are_eagers(dtype):
     same = identity(32, dtype)
 

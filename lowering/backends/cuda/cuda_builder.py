@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from acc import acc_ops as ops
 from acc.ir import facts, metadata
+from acc.ir.rounding import HALVES_BY_NAME
 from lowering import Backend, Partition, Weights, argument_in, dtype_in
 from lowering.backends.cuda import kernels, machine, rewrites
 from lowering.backends.cuda.cuda_program import CudaProgram
@@ -27,8 +28,6 @@ from lowering.loops.ops.table import is_strided
 from lowering.loops.schedule import Schedule
 from passes.core import analysis
 from passes.shapes.sizes import Shape
-
-_PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def _rearranged(weight: Tensor, dtype: torch.dtype, order: tuple[int, ...]) -> Tensor:
@@ -45,7 +44,7 @@ class CudaBuilder(LoopBuilder):
 
     def library_dtype(self, array: Array) -> torch.dtype:
         """What products of this array are computed in."""
-        lower = _PRECISIONS.get(self.partition.precision or "")
+        lower = HALVES_BY_NAME.get(self.partition.precision or "")
         return lower if lower and array.dtype == torch.float32 else array.dtype
 
     def operand(
@@ -139,7 +138,7 @@ backend = Backend(
     devices=("cpu",) if machine.IS_INTERPRETED else ("cuda",),
     sizes="symbolic",
     requires=[dtype_in(*kernels.TYPES), is_strided, _is_on_one_device],
-    precisions=tuple(_PRECISIONS),
+    precisions=tuple(HALVES_BY_NAME),
     passes=[rewrites.join_biases],
     check_available=machine.check_available,
 )

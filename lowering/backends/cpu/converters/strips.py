@@ -17,7 +17,10 @@ _HALVES = 32  # in a chunk
 
 
 def _words(values: Tensor) -> Tensor:
-    return values.reshape(-1).view(torch.int32).view(len(values), -1)
+    flat = values.reshape(-1)
+    if flat.storage_offset() * flat.itemsize % 4:  # a model's own weight may start anywhere
+        flat = flat.clone()
+    return flat.view(torch.int32).view(len(values), -1)
 
 
 def cut(columns: Tensor, strip: int) -> Tensor:
