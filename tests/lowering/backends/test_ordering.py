@@ -166,3 +166,17 @@ def test_nms_after_a_threshold_that_may_leave_nothing(backend):
     found, scores = boxes(50)
     for scale in (1, 0):
         same(fast, model, found, scores * scale)
+
+
+def test_the_turns_of_a_loop_that_filters_share_their_code(tmp_path, monkeypatch):
+    def loops_for(turns):
+        def model(x, labels):
+            return [x[labels == label].exp().sum() for label in range(turns)]
+
+        monkeypatch.setenv("ACC_DUMP", str(folder := tmp_path / str(turns)))
+        lowered = lower(model, [torch.randn(50), torch.arange(50) % 8], backend="cpu")
+        other = torch.randn(50), torch.randint(6, (50,))
+        torch.testing.assert_close(lowered(*other), model(*other))
+        return sum(file.read_text().count("vec_exp(") for file in folder.rglob("*-loops.c"))
+
+    assert 0 < loops_for(2) == loops_for(8)

@@ -63,3 +63,16 @@ def string(text: str) -> str:
 
 def block(head: str, lines: Iterable[str]) -> str:
     return f"{head} {{\n{textwrap.indent(chr(10).join(lines), '  ')}\n}}"
+
+
+def with_own_sizes(lines: Iterable[str]) -> tuple[list[str], list[str]]:
+    """The lines with their symbols numbered as they are met, and what each number stands for.
+
+    Each turn of a Python loop that filters has new symbols, and would otherwise have new code.
+    """
+    numbers: dict[str, int] = {}
+
+    def renumbered(size: re.Match[str]) -> str:
+        return f"sizes[{numbers.setdefault(size[0], len(numbers))}]"
+
+    return [re.sub(r"\bsizes\[\d+\]", renumbered, line) for line in lines], list(numbers)

@@ -121,7 +121,7 @@ class Emitter:
             return c_syntax.block(head, lines)
 
         starts = range(0, len(steps), _STEPS_IN_A_FUNCTION)
-        sizes = "const int64_t *sizes = call->sizes;"
+        sizes = "__attribute__((unused)) const int64_t *sizes = call->sizes;"
         parts = [
             function(f"steps_from_{at}", [sizes, *steps[at : at + _STEPS_IN_A_FUNCTION]])
             for at in starts
@@ -180,17 +180,18 @@ class Emitter:
 
     def _closure(self, kind: str, loop: Loop) -> dict[str, str]:
         nest = Nest(loop, self._size, self._sample, self._lanes, is_epilogue=kind == "epilogue")
-        key = (kind, *nest.lines)
+        lines, sizes = c_syntax.with_own_sizes(nest.lines)
+        key = (kind, *lines)
         if key not in self._functions:
             name = self._functions[key] = f"{kind}_{len(self._functions)}"
             head = f"void {name}({_PARAMETERS[kind]})"
             self._declarations.append(f"{head};")
             self._definitions.append(
-                f"{c_syntax.comment(loop.nodes)}\n{c_syntax.block(head, nest.lines)}"
+                f"{c_syntax.comment(loop.nodes)}\n{c_syntax.block(head, lines)}"
             )
         buffers = ", ".join(map(self._address, nest.buffers))
         return {
             "run": self._functions[key],
-            "sizes": "sizes",
+            "sizes": f"(int64_t[]){{{', '.join(sizes)}}}" if sizes else "0",
             "buffers": f"(void *[]){{{buffers}}}",
         }
