@@ -25,7 +25,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
 
 from acc.ir import structure
 from lowering.backends.cuda import launch, machine, replay, tuning
@@ -303,6 +308,14 @@ class _Ops(TorchDispatchMode):
     def __init__(self, gpu):
         super().__init__()
         self._gpu = gpu
+
+    def __enter__(self):
+        """torch's own also sets flags of the process, which threads would restore out of order."""
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_):
+        _pop_mode()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         gpu, kwargs = self._gpu, kwargs or {}
