@@ -56,6 +56,9 @@ class InFloat64(TorchFunctionMode):
         product = widened_product(self._wide(input), weight.detach())
         return product if bias is None else product.add_(self._wide(bias))
 
+    def _embedding(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self._wide(F.embedding(*args, **kwargs))
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -65,8 +68,9 @@ class InFloat64(TorchFunctionMode):
         if _is_quantized(func):  # it takes only float32
             args, kwargs = map_aggregate((args, kwargs), _in_float32)
             return func(*args, **kwargs)
-        if func is F.linear and not self._shake and len(args) > 1 and _is_a_large_matrix(args[1]):
-            return self._linear(*args, **kwargs)
+        lean = {F.linear: self._linear, F.embedding: self._embedding}.get(func)
+        if lean and not self._shake and len(args) > 1 and _is_a_large_matrix(args[1]):
+            return lean(*args, **kwargs)  # with no wide copy of the whole weight
         copies: dict[int, tuple[Tensor, Tensor]] = {}
 
         def widened(value: Any) -> Any:

@@ -144,10 +144,13 @@ def test_a_run_in_float64_keeps_views_and_writes_and_converts_no_weight(mode):
     assert model.layer.weight.dtype == model.cache.dtype == torch.float32
 
 
+@pytest.mark.parametrize("is_lookup", [False, True], ids=["linear", "embedding"])
 @torch.no_grad()
-def test_a_run_in_float64_makes_no_whole_copy_of_a_large_layer():
-    layer, x = torch.nn.Linear(512, 40_000), drawn(2, 3, 512)
+def test_a_run_in_float64_makes_no_whole_copy_of_a_large_layer(is_lookup):
+    layer = torch.nn.Embedding(40_000, 512) if is_lookup else torch.nn.Linear(512, 40_000)
+    x = torch.tensor([[7, 39_999]]) if is_lookup else drawn(2, 3, 512)
     with torch.profiler.profile(profile_memory=True) as profile, InFloat64():
         actual = layer(x)
     assert max(event.self_cpu_memory_usage for event in profile.events()) < layer.weight.nbytes / 4
-    torch.testing.assert_close(actual, layer.double()(x.double()), rtol=1e-12, atol=1e-12)
+    expected = layer.double()(x if is_lookup else x.double())
+    torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12)
