@@ -39,7 +39,6 @@ class ElementWise:
 
 
 Tolerances = Mapping[torch.dtype, float] | ElementWise
-_StandsFor = Callable[[type, type], bool]
 
 
 def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +80,7 @@ def findings(
     *,
     tolerances: Tolerances = TOLERANCES,
     slack: float = 0,
-    stands_for: _StandsFor = operator.is_,
+    stands_for: Callable[[type, type], bool] = operator.is_,
     yardstick: dict[str, Any] | None = None,
 ) -> Iterator[Finding]:
     """One for each tensor of two outcomes, and one for each other difference between them.
@@ -93,49 +92,38 @@ def findings(
     yardsticks = dict(
         pair for name, value in (yardstick or {}).items() for pair in named_tensors(value, (name,))
     )
+
+    def walk(wanted: Any, got: Any, path: structure.Path) -> Iterator[Finding]:
+        where = structure.describe_path(path)
+        comparison = tolerances, slack, yardsticks.get(where)
+        if isinstance(wanted, Tensor) and isinstance(got, Tensor):
+            yield _compare(where, wanted, got, *comparison)
+            return
+        parts, others, problem = structure.children(wanted), structure.children(got), None
+        if not stands_for(got.__class__, wanted.__class__):
+            problem = f"is a {type(got).__name__}, not a {type(wanted).__name__}"
+        elif parts is None or others is None:
+            if _scalars_differ(wanted, got, *comparison):
+                problem = f"is {got!r}, not {wanted!r}"
+        elif parts.keys() != others.keys():
+            problem = f"has the entries {list(others)}, not {list(parts)}"
+        else:
+            for key in parts:
+                yield from walk(parts[key], others[key], (*path, key))
+        if problem:
+            yield Finding(where, problem, error=math.inf)
+
     for name in expected:
-        for path, wanted, got in _counterparts(expected[name], actual[name], (name,), stands_for):
-            where = structure.describe_path(path)
-            comparison = tolerances, slack, yardsticks.get(where)
-            if isinstance(wanted, Tensor) and isinstance(got, Tensor):
-                yield _compare(where, wanted, got, *comparison)
-            elif problem := _problem_of_others(wanted, got, stands_for, *comparison):
-                yield Finding(where, problem, error=math.inf)
+        yield from walk(expected[name], actual[name], (name,))
 
 
-def _counterparts(
-    expected: Any, actual: Any, path: structure.Path, stands_for: _StandsFor
-) -> Iterator[tuple[structure.Path, Any, Any]]:
-    """Leaves at the same place, and containers that are too unlike to be opened."""
-    parts, others = structure.children(expected), structure.children(actual)
-    are_tensors = isinstance(expected, Tensor) and isinstance(actual, Tensor)
-    is_alike = not are_tensors and stands_for(actual.__class__, expected.__class__)
-    if is_alike and parts is not None and others is not None and parts.keys() == others.keys():
-        for key in parts:
-            yield from _counterparts(parts[key], others[key], (*path, key), stands_for)
-    else:
-        yield path, expected, actual
-
-
-def _problem_of_others(
-    expected: Any,
-    actual: Any,
-    stands_for: _StandsFor,
-    tolerances: Tolerances,
-    slack: float,
-    yardstick: Tensor | None,
-) -> str | None:
-    parts, others = structure.children(expected), structure.children(actual)
-    if not stands_for(actual.__class__, expected.__class__):
-        return f"is a {type(actual).__name__}, not a {type(expected).__name__}"
-    if parts is not None and others is not None:
-        return f"has the entries {list(others)}, not {list(parts)}"
+def _scalars_differ(
+    expected: Any, actual: Any, tolerances: Tolerances, slack: float, yardstick: Tensor | None
+) -> bool:
     if isinstance(expected, float):
         wanted, got = torch.tensor([expected, actual], dtype=torch.float32)
-        differs = bool(_compare("", wanted, got, tolerances, slack, yardstick).problem)
-    else:
-        differs = isinstance(expected, structure.SCALARS) and expected != actual
-    return f"is {actual!r}, not {expected!r}" if differs and slack != math.inf else None
+        return bool(_compare("", wanted, got, tolerances, slack, yardstick).problem)
+    return isinstance(expected, structure.SCALARS) and expected != actual and slack != math.inf
 
 
 def named_tensors(value: Any, path: structure.Path) -> Iterator[tuple[str, Tensor]]:
