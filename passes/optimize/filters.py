@@ -23,6 +23,23 @@ from passes.shapes.inference import set_symbolic, shape_of, symbolic
 from passes.shapes.rules.indexing import spelled_out
 
 
+def is_filter(node: fx.Node) -> bool:
+    if analysis.is_call(node, ops.getitem):
+        return _only_mask(node.kwargs["idx"]) is not None
+    return analysis.is_call(node, ops.nonzero, ops.nms)
+
+
+def _entries(idx: Any) -> tuple[Any, ...]:
+    return idx if isinstance(idx, tuple) else (idx,)
+
+
+def _only_mask(idx: Any) -> Any:
+    """The one tensor in an index, if it is a mask."""
+    tensors = [entry for entry in _entries(idx) if metadata.is_tensor(entry)]
+    is_mask = [analysis.dtype_of(x) for x in tensors] in ([torch.bool], [torch.uint8])
+    return tensors[0] if is_mask else None
+
+
 def _places(root: fx.Node, mask: Any) -> Any:
     """The indices of the true elements. Their number is the size that `root` left open."""
     known = (size for x in root.all_input_nodes if metadata.is_tensor(x) for size in shape_of(x))
@@ -50,11 +67,10 @@ def count_nonzero(root: fx.Node, input: Any) -> Any:
 
 @rule(ops.getitem)
 def count_selected(root: fx.Node, input: Any, idx: Any) -> Any:
-    entries = idx if isinstance(idx, tuple) else (idx,)
-    tensors = [entry for entry in entries if metadata.is_tensor(entry)]
-    if [analysis.dtype_of(x) for x in tensors] not in ([torch.bool], [torch.uint8]):
+    if (mask := _only_mask(idx)) is None:
         return None
-    (mask,), at = tensors, entries.index(tensors[0])
+    entries = _entries(idx)
+    at = entries.index(mask)
     require(shape_of(mask) and not any(isinstance(e, bool) for e in entries), "a mask has no dims")
     typed = spelled_out(fx.map_arg(entries, symbolic), len(shape_of(input)))
     first = sum(entry is not None for entry in typed[: typed.index(symbolic(mask))])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from acc import acc_ops
 from acc.calls.patterns import Found
@@ -25,9 +25,10 @@ from lowering.runtime.adaptive.forms import Call, FreeNumbers
 from lowering.runtime.variant import Variant, WeightError
 from lowering.runtime.verify import may_draw
 from passes.core import derived
-from passes.optimize import caches
+from passes.optimize import caches, filters
 
 MAX_PINNED_NUMBERS, MAX_VALUE_GUARDS, MAX_NODES = 16, 256, 50_000  # of one variant
+MAX_FILTERS = 64  # each ends a partition, and what follows is built for a size of its own
 
 
 class Cause(enum.Enum):
@@ -131,9 +132,16 @@ def require_reusable(graph: TracedModule) -> None:
     if len(numbers) > MAX_PINNED_NUMBERS or len(on_values) > MAX_VALUE_GUARDS:
         what = f"its Python decides on tensors' values {len(on_values)} times"
         raise TraceError(what, facts.source[(numbers or on_values)[-1]])
-    if (count := len(graph.graph.nodes)) > MAX_NODES:
-        lines = Counter(map(facts.source.get, graph.graph.nodes))
-        raise TraceError(f"it unrolls into {count} ops", lines.most_common(1)[0][0])
+    nodes = list(graph.graph.nodes)
+    _require_few(nodes, MAX_NODES, "ops")
+    selections = [node for node in nodes if filters.is_filter(node)]
+    _require_few(selections, MAX_FILTERS, "selections whose sizes depend on tensors' values")
+
+
+def _require_few(nodes: list[fx.Node], limit: int, what: str) -> None:
+    if len(nodes) > limit:
+        ((busiest_line, _),) = Counter(map(facts.source.get, nodes)).most_common(1)
+        raise TraceError(f"it unrolls into {len(nodes)} {what}", busiest_line)
 
 
 def _require_repeatable(graph: TracedModule) -> None:

@@ -162,6 +162,24 @@ def test_builds_are_bounded(forward, argument, most):
     assert found[""][1] + found["a"][1] == 40
 
 
+@pytest.mark.parametrize(
+    "select",
+    [lambda y, chosen: y[chosen], lambda y, chosen: y[torch.where(chosen)[0]]],
+    ids=["mask", "where"],
+)
+@pytest.mark.parametrize(("classes", "steps_down"), [(3, False), (65, True)])
+def test_a_long_loop_over_classes_stays_in_python(select, classes, steps_down):
+    def forward(self, x, labels):
+        y = self.a(x)
+        return sum(select(y, labels == label).sum(0) for label in labels.unique())
+
+    eager, model = twins(forward)
+    x, labels = torch.randn(130, 4), torch.arange(130) % classes
+    assert_close(model(x, labels), eager(x, labels))
+    assert counts(model) == ({"": (0, 0, 1), "a": (1, 1, 0)} if steps_down else {"": (1, 1, 0)})
+    assert ("unrolls into 65 selections" in str(stats(model))) == steps_down
+
+
 def test_eagers_own_exceptions_are_raised():
     class TooLargeError(Exception):
         pass
