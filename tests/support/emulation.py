@@ -47,6 +47,7 @@ def flags(form):
 def compiler(form, program="cc"):
     """A value for CC."""
     others = {"avxvnni", "avx512f", "avx512vnni", "avx512bf16"} & _FEATURES - set(FORMS[form])
+    others |= {"amx-bf16"} if "amxbf16" in _FEATURES else set()
     return shlex.join([program, *flags(form), *(f"-mno-{feature}" for feature in sorted(others))])
 
 

@@ -68,6 +68,12 @@ def instruction_set() -> InstructionSet:
     return INSTRUCTION_SETS[name]
 
 
+def fastest_target(macros: Mapping[str, str]) -> InstructionSet:
+    """From a native build's macros, in which target.h says if bf16's instruction is worth using."""
+    usable = (each for each in TARGETS.values() if each.is_in(macros))
+    return next(e for e in usable if "ACC_BF16" in macros or "avx512bf16" not in e.features)
+
+
 @functools.cache
 def processor_for(isa: InstructionSet) -> str:
     """All about this processor that decides whether such code runs, found with no compiler."""

@@ -172,8 +172,7 @@ def for_target(name: str | None) -> Toolchain:
     compiler = _compiler()
     isa = target.TARGETS[name] if name else target.instruction_set()
     if isa is target.NATIVE:
-        native = _macros(*compiler, *isa.flags)
-        isa = next(each for each in target.TARGETS.values() if each.is_in(native))
+        isa = target.fastest_target(_macros(*compiler, *isa.flags))
     if isa.machine and f"__{isa.machine}__" not in _macros(*compiler):
         if not (cross := shutil.which(program := f"{isa.machine}-linux-gnu-gcc")):
             hint = f"install {program}, or point CC at another compiler for that processor"

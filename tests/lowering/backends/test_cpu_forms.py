@@ -41,3 +41,14 @@ def test_the_real_instructions_assemble(compiler, form, tmp_path):
     command = [compiler, *toolchain.FLAGS, "-O0", *emulation.real_flags(form), "-Werror", "-c"]
     done = subprocess.run([*command, *sources], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
+@pytest.mark.parametrize(
+    ("amx", "target", "speedup"),
+    [("-mamx-bf16", "avx512vnni", 1), ("-mno-amx-bf16", "avx512bf16", 2)],
+)
+def test_cores_with_amx_do_without_their_slow_bf16_instruction(amx, target, speedup, monkeypatch):
+    monkeypatch.setenv("CC", " ".join(["cc", *emulation.real_flags("avx512bf16"), amx]))
+    assert toolchain.toolchain().vectors.speedups["bf16"] == speedup
+    assert toolchain.for_target(None).isa.name == target

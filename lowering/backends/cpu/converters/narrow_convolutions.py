@@ -46,7 +46,7 @@ def format_for(layer: fx.Node, precision: str) -> dict[str, Any]:
         name = "bf16"
         require(speedups[name] > 1, "the graph's convolutions are too little of its arithmetic")
     speedup = speedups["bf16" if name == "bf16" else "uint8"]
-    require(speedup > 1, f"this processor has no instruction for {name}")
+    require(speedup > 1, f"this processor has no fast instruction for {name}")
     refusal = _fits_the_kernels(layer, name)
     require(refusal is None, str(refusal))
 

@@ -34,7 +34,9 @@
 #if (defined(ACC_AVX512) && defined(__AVX512VNNI__)) || (defined(ACC_AVX2) && defined(__AVXVNNI__))
 #define ACC_VNNI
 #endif
-#if defined(ACC_AVX512) && defined(__AVX512BF16__)
+// Cores with AMX take as long for one dot product of bf16 pairs as for four multiply-adds (measured
+// on Sapphire Rapids), so they widen instead.
+#if defined(ACC_AVX512) && defined(__AVX512BF16__) && !defined(__AMX_BF16__)
 #define ACC_BF16
 #endif
 
