@@ -69,7 +69,9 @@ def test_it_is_small_and_gives_the_same_bits(options, share, tmp_path):
     lowered = lower(model, IDS, **options)
     lowered.save(small := tmp_path / "small.acc")
     lowered.save(full := tmp_path / "full.acc", full_weights=True)
-    assert small.stat().st_size < share * full.stat().st_size
+    # Whether the convolution is narrow depends on the processor.
+    whole = 0 if "narrow_conv2d" in str(lowered.report) else model.conv.weight.nbytes
+    assert small.stat().st_size - whole < share * (full.stat().st_size - whole)
     loaded = load(small)
     for twin in (loaded, load(full), copy.deepcopy(loaded), pickle.loads(pickle.dumps(loaded))):
         assert torch.equal(twin(IDS + 2), lowered(IDS + 2))
