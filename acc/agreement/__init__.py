@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -45,9 +46,10 @@ def outcome(model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) 
     """A copy of a call's result, and of its arguments as the call left them."""
     args, kwargs = structure.map_leaves((args, kwargs), lambda leaf: leaf)
     result = model(*args, **kwargs)
+    copy = functools.cache(lambda tensor: tensor.clone())  # a result may hold its logits twice
     return structure.map_leaves(
         {"the result": result, "args": args, "kwargs": kwargs},
-        lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf,
+        lambda leaf: copy(leaf) if isinstance(leaf, Tensor) else leaf,
     )
 
 
@@ -175,15 +177,16 @@ def _compare(
         scale = scales.of(expected, actual)
         same = ~wrong | (expected.isnan() & actual.isnan())
         gaps = (actual - expected).abs_().nan_to_num_(math.inf, math.inf).masked_fill_(same, 0)
-        errors, allowed = gaps / scale, tolerance + slack / scale if slack else tolerance
-        error, of_largest = float(errors.max()), float(gaps.max() / scale.max())
+        of_largest = float(gaps.max() / scale.max())
+        errors = gaps.div_(scale) if bounds is None else gaps / scale  # logits may be large
+        error, allowed = float(errors.max()), tolerance + slack / scale if slack else tolerance
         ratio = _RATIO if tolerance < TOLERANCES[torch.float16] else _RATIO_IN_16_BITS
         wrong, tolerance = errors > allowed, tolerance + slack / float(scale.min())
         if bounds is not None:
             limits = bounds.atol + bounds.rtol * expected.abs().nan_to_num(0, 0, 0)
             wrong, tolerance = gaps > limits, float((limits / scale).flatten()[errors.argmax()])
         elif yardstick is not None and wrong.any():
-            eagers = gaps.copy_(yardstick).sub_(expected).abs_()  # logits may be large
+            eagers = torch.empty_like(errors).copy_(yardstick).sub_(expected).abs_()
             eagers.div_(scale).mul_(ratio).nan_to_num_(0, 0, 0)
             if _are_within(errors.masked_fill_(~wrong, 0), eagers):
                 return Finding(where, None, wanted, error, float(eagers.max()), of_largest)

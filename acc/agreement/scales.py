@@ -13,6 +13,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 FLOOR = 1e-2  # the terms of a sum are seldom smaller
@@ -59,18 +60,21 @@ def _of_one_kind(terms: Tensor) -> Tensor:
     """Their largest, but less in a row, or a slice along any dim, whose values are all small."""
     if not (largest := terms.max()):
         return largest
-    limits = [limit * largest for limit in _limits(terms / largest, terms.sign())]
+    limits = [limit * largest for limit in _limits(terms, largest)]
     return functools.reduce(Tensor.minimum, limits)
 
 
-def _limits(shares: Tensor, present: Tensor) -> Iterator[Tensor]:
+def _limits(terms: Tensor, largest: Tensor) -> Iterator[Tensor]:
     """Of the whole, and of each way to slice it. Zeros are not counted: ReLU makes them."""
-    mean = shares.sum() / present.sum()
-    yield (mean * _SPREAD).clamp_max(1)
-    dims = [dim for dim, size in enumerate(shares.shape) if size > 1]
+    dims = [dim for dim, size in enumerate(terms.shape) if size > 1]
     slices = (tuple(other for other in dims if other != dim) for dim in dims)
-    for over in {(dims[-1],), *slices} if len(dims) > 1 else ():
-        counts = present.sum(over, keepdim=True)
+    ways = {(dims[-1],), *slices} if len(dims) > 1 else ()
+    present = terms.sign()
+    count, counted = present.sum(), {over: present.sum(over, keepdim=True) for over in ways}
+    shares = torch.div(terms, largest, out=present)  # in place of another copy
+    mean = shares.sum() / count
+    yield (mean * _SPREAD).clamp_max(1)
+    for over, counts in counted.items():
         means = shares.sum(over, keepdim=True) / counts
         is_smaller = counts * (mean / (2 * means)).log2() >= _EVIDENCE + math.log2(counts.numel())
         parts_an_image = shares.dim() >= 4 and counts.shape[-2:].numel() > 1

@@ -154,3 +154,11 @@ def test_a_run_in_float64_makes_no_whole_copy_of_a_large_layer(is_lookup):
     assert max(event.self_cpu_memory_usage for event in profile.events()) < layer.weight.nbytes / 4
     expected = layer.double()(x if is_lookup else x.double())
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12)
+
+
+def test_an_outcome_has_one_copy_of_a_tensor_that_a_result_holds_twice():
+    x = drawn(2, 3)
+    first, second, other = agreement.outcome(lambda x: (x, x, x + 0), [x], {})["the result"]
+    assert first is second
+    assert len({x.data_ptr(), first.data_ptr(), other.data_ptr()}) == 3
+    assert torch.equal(first, x)
